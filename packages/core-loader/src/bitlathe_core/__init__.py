@@ -1,0 +1,1 @@
+"""Library loading, and all that bitlathe's backends share."""

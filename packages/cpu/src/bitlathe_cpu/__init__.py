@@ -1,0 +1,1 @@
+"""bitlathe's CPU backend."""
