@@ -103,6 +103,8 @@ class Kernel:
     run: Callable[..., torch.Tensor]
     layout: Layout = STORED
     """The layout in which `run` receives the weight."""
+    fallback: bool = False
+    """Whether it is a slow last resort. Running one warns once, unless it was asked for by name."""
 
 
 @dataclass(frozen=True)

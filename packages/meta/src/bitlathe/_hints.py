@@ -1,0 +1,22 @@
+"""The backends that bitlathe knows by name, and what to say when one is not installed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Hint(NamedTuple):
+    devices: tuple[str, ...]
+    """The torch device types that would be slow without it."""
+    install: str | None = None
+    """The command that installs or repairs its wheel. None while there is no such wheel."""
+
+
+HINTS = {
+    "cpu": Hint(("cpu",), "pip install --force-reinstall ./packages/cpu  # in a clone of bitlathe"),
+    "cuda": Hint(("cuda",)),
+    "cutedsl": Hint(()),
+    "mps": Hint(("mps",)),
+    "ascend": Hint(("npu",)),
+    "arrayfire": Hint(()),
+}

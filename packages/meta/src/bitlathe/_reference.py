@@ -1,0 +1,92 @@
+"""The `reference` backend: plain torch operators, which run any call on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from bitlathe_core.contract import (
+    Backend,
+    Call,
+    DequantizeCall,
+    EmbeddingCall,
+    Kernel,
+    LinearCall,
+    Parts,
+    Refusal,
+)
+from bitlathe_core.format import StoredWeight, WeightInfo, dequantize
+
+TILE = 1 << 20
+"""The most weight values that are held as floats at once, unless a single row has more."""
+
+
+class ReferenceBackend(Backend):
+    contract = 1
+    name = "reference"
+    devices = ()  # the registry offers it every device
+    operations = ("linear", "embedding", "dequantize")
+    priority = 0
+
+    def select(self, call: Call) -> Kernel | Refusal:
+        match call:
+            case LinearCall():
+                return Kernel("dequantize_and_matmul", partial(_linear, call), fallback=True)
+            case EmbeddingCall():
+                return Kernel("dequantize_rows", partial(_embedding, call), fallback=True)
+            case DequantizeCall():
+                return Kernel("dequantize", partial(_dequantize, call), fallback=True)
+        return Refusal(f"it does not offer {call.operation}")
+
+
+def _linear(
+    call: LinearCall, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None
+) -> torch.Tensor:
+    info = call.weight
+    dtype = _exact_dtype(x.device) if call.exact else torch.float32
+    wide = x.to(dtype)
+    out = x.new_empty(*x.shape[:-1], info.n)
+    with torch._C._DisableAutocast():
+        for rows in _tiles(info.n, info.k):
+            sums = wide @ _rows(parts, info, rows).to(dtype).T
+            out[..., rows] = sums if bias is None else sums + bias[rows]
+    return out
+
+
+def _embedding(call: EmbeddingCall, indices: torch.Tensor, parts: Parts) -> torch.Tensor:
+    out = indices.new_empty(len(indices), call.weight.k, dtype=call.dtype)
+    for rows in _tiles(len(indices), call.weight.k):
+        out[rows] = _rows(parts, call.weight, indices[rows])
+    return out
+
+
+def _dequantize(call: DequantizeCall, parts: Parts) -> torch.Tensor:
+    info = call.weight
+    out = parts[0].new_empty(info.n, info.k, dtype=call.dtype)
+    for rows in _tiles(info.n, info.k):
+        out[rows] = _rows(parts, info, rows)
+    return out
+
+
+def _tiles(rows: int, k: int) -> Iterator[slice]:
+    step = max(1, TILE // max(1, k))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _rows(parts: Parts, info: WeightInfo, rows: slice | torch.Tensor) -> torch.Tensor:
+    return dequantize(StoredWeight(*(part[rows] for part in parts)), info)
+
+
+def _exact_dtype(device: torch.device) -> torch.dtype:
+    """float32, or float64 where the program has let torch round the factors of float32 products."""
+    try:
+        if torch.get_float32_matmul_precision() == "highest":
+            return torch.float32
+    except RuntimeError:  # the precision was set for a single one of torch's libraries
+        pass
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):  # the device has no float64
+        return torch.float32

@@ -1,0 +1,237 @@
+"""Finds the installed backends, and starts each one when it is first needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from bitlathe._devices import is_capturing, is_present, is_tracing, run_plainly
+from bitlathe._hints import HINTS
+from bitlathe._reference import ReferenceBackend
+from bitlathe_core.contract import CONTRACT_VERSION, Backend
+from bitlathe_core.errors import BackendAbsent, NoBackendError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "bitlathe.backends"
+
+State = Literal["ready", "absent", "broken", "disabled"]
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a backend stands on this machine."""
+
+    name: str
+    state: State
+    reason: str
+    """Why it is not ready. Empty when it is."""
+
+
+class Entry:
+    """One backend name, and what has been learnt about it. A failure is final."""
+
+    def __init__(self, name: str, source: str = "") -> None:
+        self.name = name
+        self.source = source
+        """The package that provides it, with its version. Empty if none does."""
+        self.backend: Backend | None = None
+        self.failure: Status | None = None
+        self.error: BaseException | None = None
+        self._probed = False
+        self._starting = False
+        self._tested: set[str] = set()
+        self._lock = threading.RLock()
+
+    def fail(self, state: State, reason: str, error: BaseException | None = None) -> Entry:
+        self.failure, self.error = Status(self.name, state, reason), error
+        log(f"{self.name} is {state}: {reason}")
+        return self
+
+    def serves(self, device: torch.device) -> bool:
+        """Whether it is meant for this device. One that did not load may be meant for any."""
+        if self.backend is not None:
+            return self.name == ReferenceBackend.name or device.type in self.backend.devices
+        return self.name not in HINTS or device.type in HINTS[self.name].devices
+
+    def start(self, device: torch.device) -> bool:
+        """Probes and self-tests the backend, once. Returns false if that has to wait."""
+        if self.failure or self.name == ReferenceBackend.name or device.type in self._tested:
+            return True
+        if is_tracing() or is_capturing(device):
+            return False
+        with self._lock:
+            if self._starting:  # its own self-test led back here, through an override
+                return False
+            self._start(device)
+        return True
+
+    def status(self) -> Status:
+        """Starts the backend on each of its devices that is present, and says how that went."""
+        if self.backend is not None and self.name != ReferenceBackend.name:
+            with self._lock:
+                self._start(None)
+                present = [kind for kind in self.backend.devices if is_present(kind)]
+                for kind in present:
+                    self._start(torch.device(kind))
+                if not present and not self._tested and not self.failure:
+                    devices = " or ".join(self.backend.devices)
+                    return Status(self.name, "absent", f"torch sees no {devices} device")
+        return self.failure or Status(self.name, "ready", "")
+
+    def _start(self, device: torch.device | None) -> None:
+        from bitlathe._selftest import self_test
+
+        backend = self.backend
+        if backend is None or self.failure:
+            return
+        step, began = "its probe", time.perf_counter()
+        self._starting = True
+        try:
+            if not self._probed:
+                run_plainly(backend.probe)
+                self._probed = True
+            if device is not None and device.type not in self._tested:
+                step = f"its self-test on {device}"
+                run_plainly(lambda: self_test(backend, device))
+                self._tested.add(device.type)
+                log(f"{self.name} is ready on {device} in {time.perf_counter() - began:.3f} s")
+        except BackendAbsent as error:
+            self.fail("absent", str(error), error)
+        except (Exception, SystemExit) as error:
+            self.fail("broken", f"{step} failed: {describe_error(error)}", error)
+        finally:
+            self._starting = False
+
+
+class Registry:
+    """The backends and the environment's settings, as they were at first use."""
+
+    def __init__(self) -> None:
+        self.preferred = os.environ.get("BITLATHE_BACKEND", "").strip() or None
+        listed = os.environ.get("BITLATHE_DISABLE", "").split(",")
+        disabled = [name.strip() for name in listed if name.strip()]
+        self.entries = {entry.name: entry for entry in sorted(_discover(disabled), key=_rank)}
+        """From the highest priority to the lowest."""
+        named = [("BITLATHE_BACKEND", self.preferred)]
+        named += [("BITLATHE_DISABLE", name) for name in disabled]
+        self.problems = [
+            f"{variable} is partly or wholly ignored: {self.unknown(name)}"
+            for variable, name in named
+            if name and name not in self.entries
+        ]
+
+    def unknown(self, name: str) -> str:
+        return f"no backend is named {name!r}; the names are {', '.join(self.entries)}"
+
+
+_registry: Registry | None = None
+_registry_lock = threading.RLock()
+
+
+def registry() -> Registry:
+    global _registry
+    with _registry_lock:
+        if _registry is None:
+            _registry = run_plainly(Registry)
+            for problem in _registry.problems:
+                warnings.warn(problem, stacklevel=1)
+        return _registry
+
+
+def ready_backend(name: str) -> Backend:
+    """The backend of that name, probed and self-tested, or NoBackendError with the reason."""
+    if not isinstance(name, str):
+        raise TypeError(f"a backend's name must be a str, such as 'reference'; got {name!r}")
+    entry = registry().entries.get(name)
+    if entry is None:
+        raise NoBackendError(registry().unknown(name))
+    status = entry.status()
+    if entry.backend is None or status.state != "ready":
+        raise NoBackendError(
+            f"backend {name!r} is {status.state}: {status.reason}"
+        ) from entry.error
+    return entry.backend
+
+
+def log(message: str) -> None:
+    if os.environ.get("BITLATHE_VERBOSE", "").lower() not in ("", "0", "false", "no", "off"):
+        print(f"bitlathe: {message}", file=sys.stderr)
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _rank(entry: Entry) -> tuple[bool, float, str]:
+    # One that did not load goes first, so that every explanation it may bear on mentions it.
+    priority = entry.backend.priority if entry.backend else float("inf")
+    return entry.name == ReferenceBackend.name, -priority, entry.name
+
+
+def _discover(disabled: list[str]) -> list[Entry]:
+    from importlib.metadata import entry_points
+
+    entries = {ReferenceBackend.name: Entry(ReferenceBackend.name, "bitlathe")}
+    entries[ReferenceBackend.name].backend = ReferenceBackend()
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        source = f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+        if first := entries.get(point.name):
+            rival = entries[f"{point.name} ({source})"] = Entry(f"{point.name} ({source})", source)
+            rival.fail("broken", f"{first.source} already has that name; uninstall one of the two")
+            continue
+        entries[point.name] = Entry(point.name, source)
+        if point.name not in disabled:
+            _load(point, entries[point.name])
+    for name, hint in HINTS.items():
+        if name not in entries:
+            reason = "this release of bitlathe has no such backend"
+            if hint.install:
+                reason = f"its wheel is not installed; run: {hint.install}"
+            entries[name] = Entry(name).fail("absent", reason)
+    for name in disabled:
+        if name in entries:
+            entries[name].fail("disabled", "BITLATHE_DISABLE names it")
+    return list(entries.values())
+
+
+def _load(point: EntryPoint, entry: Entry) -> None:
+    try:
+        kind = point.load()
+        if fault := _fault(kind, point.name):
+            entry.fail("broken", f"{point.value} from {entry.source} {fault}")
+        else:
+            entry.backend = kind()
+    except BackendAbsent as error:
+        entry.fail("absent", str(error), error)
+    except (Exception, SystemExit) as error:
+        reason = f"loading {point.value} from {entry.source} failed: {describe_error(error)}"
+        entry.fail("broken", reason, error)
+
+
+def _fault(kind: object, name: str) -> str | None:
+    """How the object of an entry point breaks the contract, if it does."""
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        return f"is {kind!r}, not a subclass of bitlathe_core.contract.Backend"
+    if (contract := getattr(kind, "contract", None)) != CONTRACT_VERSION:
+        return (
+            f"was written for contract {contract!r}, and this bitlathe has contract "
+            f"{CONTRACT_VERSION}; upgrade the older of the two"
+        )
+    if (own_name := getattr(kind, "name", None)) != name:
+        return f"is named {own_name!r}, but its entry point is named {name!r}"
+    for field in ("devices", "operations"):
+        value = getattr(kind, field, None)
+        if not (isinstance(value, tuple) and all(isinstance(item, str) for item in value)):
+            return f"has {field} = {value!r}, not a tuple of strings"
+    if not isinstance(priority := getattr(kind, "priority", None), int):
+        return f"has priority = {priority!r}, not an integer"
+    return None
