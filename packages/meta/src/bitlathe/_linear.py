@@ -1,0 +1,130 @@
+"""`linear` and embedding look-up on a quantized weight.
+
+Each goes straight to a kernel when it can, and through a torch operator when a compiler, a tracer
+or autograd must see the call.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from bitlathe._arguments import check_flag
+from bitlathe._choice import choose, explainable
+from bitlathe._matrix import PLAIN_TYPES, Matrix
+from bitlathe._operators import check_indices, check_linear, is_transformed, is_watched, ops
+from bitlathe._weight import QuantizedWeight
+from bitlathe_core.contract import LinearCall
+from bitlathe_core.format import FLOAT_DTYPES
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+_STRIDED = torch.strided
+
+
+def _describe(
+    x: Tensor, w: QuantizedWeight | Tensor, bias: Tensor | None = None, *, exact: bool = False
+) -> LinearCall:
+    _, matrix, dtype, exact = _checked(x, w, bias, exact)
+    return LinearCall(matrix.device, dtype, math.prod(x.shape[:-1]), matrix.info, exact)
+
+
+@explainable(_describe)
+def linear(
+    x: Tensor, w: QuantizedWeight | Tensor, bias: Tensor | None = None, *, exact: bool = False
+) -> Tensor:
+    """Returns `x @ w.T + bias` in x's dtype, or under autocast in that dtype.
+
+    x is a float32, bfloat16 or float16 [..., K] tensor. w is a `QuantizedWeight`, or the `.weight`
+    of a quantized layer. Kernels may round x to integers, for a relative error of at most 1e-2;
+    with `exact=True` they do not, and it is at most 1e-5. Gradients flow to x and the bias.
+    """
+    if type(w) is QuantizedWeight and not is_watched() and type(exact) is bool:
+        output = try_linear(x, w._matrix, bias, exact)
+        if output is not None:
+            return output
+    weight, matrix, dtype, exact = _checked(x, w, bias, exact)
+    x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    if not torch.compiler.is_compiling() and is_transformed():
+        return torch.nn.functional.linear(x, weight.dequantize(dtype), bias)
+    if is_watched() or x.is_meta or _needs_operator(x) or _needs_operator(bias):
+        through_operator: Tensor = ops.linear(x, *weight._operands(), bias, exact)
+        return through_operator
+    return matrix.linear(x, bias, exact)
+
+
+def try_linear(x: Tensor, matrix: Matrix | None, bias: Tensor | None, exact: bool) -> Tensor | None:
+    """Runs the everyday call, in which every argument is fit for a kernel as it is; else None.
+
+    A model makes hundreds of these per token, so each line counts. Nothing may be watching.
+    """
+    if matrix is None or matrix.perm is not None or _any_autocast() or not _is_fit(x):
+        return None
+    info, device, dtype, shape = matrix.info, matrix.device, x.dtype, x.shape
+    n, k = info[:2]
+    if not (n and shape and shape[-1] == k and dtype in FLOAT_DTYPES and x.device == device):
+        return None
+    if bias is not None and not (
+        _is_fit(bias) and bias.dtype is dtype and bias.shape == (n,) and bias.device == device
+    ):
+        return None
+    if not (size := x.numel()):
+        return None
+    kernel = choose(LinearCall, device, dtype, size // k, info, exact)
+    layout = kernel.layout
+    return kernel.run(x, matrix.parts if layout is matrix.layout else matrix.parts_in(layout), bias)
+
+
+def _is_fit(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.requires_grad and _is_grad_enabled())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+    )
+
+
+def _needs_operator(tensor: Tensor | None) -> bool:
+    """Autograd and tensor subclasses take part only through torch's dispatcher."""
+    if tensor is None:
+        return False
+    return type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and _is_grad_enabled())
+
+
+def _checked(
+    x: Tensor, w: QuantizedWeight | Tensor, bias: Tensor | None, exact: bool
+) -> tuple[QuantizedWeight, Matrix, torch.dtype, bool]:
+    """Validates a call, and returns its weight, the dtype that it runs in and its exactness."""
+    check_flag("linear", "exact", exact)
+    if not isinstance(w, QuantizedWeight):
+        if not hasattr(w, "_as_operand"):
+            raise TypeError(
+                "linear: w must be a QuantizedWeight or a quantized layer's weight, got "
+                f"{type(w).__name__}; make one with bitlathe.quantize_weight"
+            )
+        w, layer_is_exact = w._as_operand()
+        exact = exact or layer_is_exact
+    assert isinstance(w, QuantizedWeight)
+    matrix = w._matrix
+    if matrix is None:
+        raise ValueError(
+            f"linear: w must have shape [N, K], got {list(w.shape)}; pick an expert with w[e]"
+        )
+    check_linear(x, bias, matrix.info, matrix.device)
+    kind = matrix.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return w, matrix, torch.get_autocast_dtype(kind), exact
+    return w, matrix, x.dtype, exact
+
+
+def embedding(indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Those rows of an [N, K] weight, as a [..., K] tensor of a dtype that kernels write."""
+    check_indices(indices, weight.device)
+    if is_watched() or indices.is_meta or type(indices) not in PLAIN_TYPES:
+        rows: Tensor = ops.embedding(indices, *weight._operands(), dtype)
+        return rows
+    return weight._matrices[0].embedding(indices, dtype)
