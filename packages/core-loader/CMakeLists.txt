@@ -2,3 +2,16 @@ cmake_minimum_required(VERSION 3.26)
 project(bitlathe_core LANGUAGES CXX)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake" "${PROJECT_SOURCE_DIR}/../../cmake")
 include(Bitlathe)
+
+# What a vendor's module links to get <bitlathe/function_table.h>.
+add_library(bitlathe_core_headers INTERFACE)
+add_library(bitlathe::headers ALIAS bitlathe_core_headers)
+target_include_directories(bitlathe_core_headers INTERFACE include)
+install(DIRECTORY include DESTINATION bitlathe_core)
+
+if(WIN32)
+  set(system csrc/system_windows.cpp)
+else()
+  set(system csrc/system_posix.cpp)
+endif()
+bitlathe_add_module(bitlathe_core SOURCES csrc/module.cpp ${system} LIBRARIES ${CMAKE_DL_LIBS})

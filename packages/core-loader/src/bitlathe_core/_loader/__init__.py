@@ -1,0 +1,1 @@
+"""Finds, checks and loads native libraries. Nothing here imports torch or writes a file."""
