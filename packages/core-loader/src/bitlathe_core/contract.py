@@ -145,6 +145,13 @@ class Backend(ABC):
         """Facts about a ready backend, for `bitlathe doctor`."""
         return {}
 
+    def limits(self) -> Mapping[str, float]:
+        """Measures the device's peak rates, for `bitlathe bench`.
+
+        The keys are `bytes_per_second` (memory reads) and `multiply_adds_per_second` (int8).
+        """
+        return {}
+
     def libraries(self) -> Sequence[Library]:
         """The libraries that a ready backend loaded, for `bitlathe doctor`."""
         return ()
