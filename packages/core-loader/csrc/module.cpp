@@ -1,9 +1,8 @@
-// bitlathe_core._native. Paths cross as bytes, since a file name need not be valid Unicode.
+// bitlathe_core._native. Paths and symbols cross as bytes, since they need not be valid Unicode.
 //
 // Every call keeps the GIL, as Python's own imports do. Otherwise an initialiser that takes the
 // GIL would deadlock with a thread that holds it and waits for the system loader's lock.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
@@ -39,7 +38,8 @@ void close_library(Handle& handle) {
   handle.library = nullptr;
 }
 
-std::uintptr_t address(const Handle& handle, const std::string& symbol) {
+std::uintptr_t address(const Handle& handle, const nb::bytes& name) {
+  const std::string symbol(name.c_str(), name.size());
   if (!handle.library || symbol.find('\0') != std::string::npos) return 0;
   return reinterpret_cast<std::uintptr_t>(system::address(handle.library, symbol));
 }

@@ -1,4 +1,4 @@
-"""Checks the libraries that a candidate imports, which the system finds and loads by itself."""
+"""Checks the files that the system would pick by itself while it loads a candidate."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from bitlathe_core._loader import systems
@@ -37,9 +38,19 @@ def check_elf_imports(path: Path, binary: Binary) -> None:
                 queue.append((*found, rpath))
 
 
+def check_dyld_override(path: Path) -> None:
+    """Raises Unusable if dyld, which tries DYLD_LIBRARY_PATH before a full path, would swap it."""
+    value = os.environ.get("DYLD_LIBRARY_PATH")
+    for other in (Path(folder, path.name) for folder in (value.split(":") if value else [])):
+        if _is_loadable(other):
+            if not other.samefile(path):
+                raise Unusable(f"macOS would load {other} in its place; unset DYLD_LIBRARY_PATH")
+            return
+
+
 def missing_dlls(path: Path, binary: Binary, dll_folders: Sequence[Path]) -> list[str]:
     """Windows says that a module could not be found, but not which."""
-    windows = Path(os.environ.get("SYSTEMROOT") or "C:/Windows", "System32")
+    windows = systems.system32()
     folders = [path.parent, *dll_folders, Path(sys.base_prefix), windows]
     known = {file.name.lower() for file in loaded_paths()}
     missing, queue = [], deque(binary.needs)
@@ -80,6 +91,13 @@ def _read_dependency(file: Path) -> Binary:
         return read_binary(file)
     except Unusable as error:
         raise type(error)(f"its dependency {file} is unusable: {error}") from None
+
+
+def _is_loadable(file: Path) -> bool:
+    with suppress(Unusable):
+        read_binary(file)
+        return True
+    return False
 
 
 def _exists(file: Path) -> bool:

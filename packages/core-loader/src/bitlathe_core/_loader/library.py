@@ -10,7 +10,7 @@ from typing import Any
 
 from bitlathe_core._loader import systems
 from bitlathe_core._loader.binary import Binary, Unusable, read_binary
-from bitlathe_core._loader.imports import check_elf_imports, missing_dlls
+from bitlathe_core._loader.imports import check_dyld_override, check_elf_imports, missing_dlls
 from bitlathe_core._loader.names import Names
 from bitlathe_core._loader.native import import_native
 from bitlathe_core._loader.report import Attempt, LibraryNotFound
@@ -40,7 +40,7 @@ class Library:
     def has(self, symbol: str) -> bool:
         if not isinstance(symbol, str):
             raise TypeError(f"Library: the symbol is {symbol!r}; pass its name as a string")
-        return bool(self._handle.address(symbol))
+        return bool(self._handle.address(os.fsencode(symbol)))
 
     def address(self, symbol: str) -> int:
         """Returns the address of a function or variable. Raises ValueError if there is none."""
@@ -49,7 +49,7 @@ class Library:
                 f"Library.address: {self.path} has no symbol {symbol!r}; list it in the spec's "
                 "`symbols` to skip such copies, or ask `has` first"
             )
-        return int(self._handle.address(symbol))
+        return int(self._handle.address(os.fsencode(symbol)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_library, (self.spec,)  # Addresses mean nothing in another process.
@@ -105,9 +105,10 @@ def _search(spec: LibrarySpec) -> Library:
         else:
             return replace(library, attempts=(*attempts, Attempt(found.via, found.path, "loaded")))
 
-    fix = spec.fix or f"install {spec.name}{spec.versions} ({names})"
+    fix = spec.fix or f"install {spec.name}{spec.versions}"
     variable = (spec.env or systems.current().variables)[0]
-    raise LibraryNotFound(spec.name, attempts, f"{fix}, or add a good copy's folder to {variable}")
+    fix += f", or add a good copy's folder to {variable}"
+    raise LibraryNotFound(spec.name, attempts, fix, names.patterns)
 
 
 def _load(spec: LibrarySpec, candidate: Candidate) -> Library:
@@ -132,6 +133,8 @@ def _open(spec: LibrarySpec, candidate: Candidate) -> Any:
                 raise Unusable(f"it needs {dependency.name}. {details}") from None
     if system is systems.LINUX and binary.needs:
         check_elf_imports(path, binary)
+    if system is systems.MACOS and candidate.on_disk:
+        check_dyld_override(path)
     native = import_native("bitlathe_core")
     try:
         return native.open(os.fsencode(path), [*map(os.fsencode, candidate.dll_folders)])

@@ -22,7 +22,7 @@ class Names:
         """Every match, and every other version of one, starts with one of these in lower case."""
 
     def __str__(self) -> str:
-        return " or ".join(self.patterns) or "a file for this operating system"
+        return " or ".join(self.patterns)
 
     def may_match(self, filename: str) -> bool:
         return filename.lower().startswith(self.stems)

@@ -29,11 +29,18 @@ class Attempt(NamedTuple):
 class LibraryNotFound(BitlatheError):
     """No usable copy of a library was found. The message lists every attempt, and the fix."""
 
-    def __init__(self, name: str, attempts: Sequence[Attempt] = (), fix: str = "") -> None:
-        super().__init__(name, tuple(attempts), fix)  # Pickle rebuilds an error from its args.
+    def __init__(
+        self,
+        name: str,
+        attempts: Sequence[Attempt] = (),
+        fix: str = "",
+        filenames: Sequence[str] = (),
+    ) -> None:
+        super().__init__(name, attempts, fix, filenames)  # Pickle rebuilds an error from its args.
         self.name = name
         self.attempts = tuple(attempts)
         self.fix = fix
+        self.filenames = tuple(filenames)
 
     @property
     def absent(self) -> bool:
@@ -43,4 +50,5 @@ class LibraryNotFound(BitlatheError):
     def __str__(self) -> str:
         verdict = "was not found" if self.absent else "was found, but no copy is usable"
         tried = "".join(f"\n  {attempt}" for attempt in self.attempts)
-        return f"The library {self.name} {verdict}. Tried:{tried}\nFix: {self.fix}"
+        wanted = " or ".join(self.filenames) or "a file for this operating system"
+        return f"The library {self.name} {verdict}. Looked for {wanted}:{tried}\nFix: {self.fix}"

@@ -73,17 +73,21 @@ def _conda(spec: LibrarySpec, names: Names) -> Findings:
 
 
 def _defaults(spec: LibrarySpec, names: Names) -> Findings:
-    for pattern in map(os.fspath, spec.folders):
-        if Path(pattern).is_absolute():  # Otherwise it is meant for another system.
-            matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern)  # noqa: PTH112, PTH207
-            roots = newest_first(matches) or [pattern]
+    for pattern in map(Path, spec.folders):
+        if pattern.is_absolute():  # Otherwise it is meant for another system.
+            literal = str(pattern)
+            matches = [literal] if os.access(literal, os.F_OK) else glob.glob(literal)  # noqa: PTH207
+            roots = newest_first(matches) or [literal]
             yield from _in_folders("default", roots, names, systems.current().subfolders)
 
 
 def _system(spec: LibrarySpec, names: Names) -> Findings:
     """Retraces the system's search. Given a bare name, it would load a file unchecked."""
     system = systems.current()
-    yield from _in_folders("system", variable_folders(), names)
+    if system is systems.WINDOWS:
+        yield from _in_folders("system", [str(systems.system32())], names)
+    for variable in system.variables:
+        yield from _in_folders("system", _split(os.environ.get(variable, "")), names)
     if system is systems.LINUX:
         cached = [path for path in systems.linker_cache() if names.may_match(path.split("/")[-1])]
         found = [Candidate("system", path, path.name) for path in map(Path, cached)]
@@ -117,15 +121,6 @@ def declared_name(path: Path) -> str:
     return path.name
 
 
-def variable_folders() -> list[str]:
-    """The part of the system's search that the environment sets."""
-    system = systems.current()
-    folders = [folder for name in system.variables for folder in _split(os.environ.get(name, ""))]
-    if system is systems.WINDOWS:
-        folders.insert(0, str(Path(os.environ.get("SYSTEMROOT") or "C:/Windows", "System32")))
-    return folders
-
-
 def _split(value: str) -> list[str]:
     """To the system an empty element means the current folder, so it is dropped."""
     return [folder.strip('"') for folder in value.split(os.pathsep) if folder]
@@ -152,16 +147,17 @@ def _in_folders(
             continue
         here = [Candidate(via, file, file.name, folders) for file in files]
         if not _best_first(here, names):
-            yield Attempt(via, root, "missing", f"has no {names}")
+            yield Attempt(via, root, "missing", "not in this folder")
         found += here
     yield from _best_first(found, names)
 
 
 def _list(folder: Path, names: Names) -> list[Path]:
     try:
-        return [folder / name for name in newest_first(filter(names.may_match, os.listdir(folder)))]  # noqa: PTH208
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        listed = os.listdir(folder)  # noqa: PTH208 - a Path for each of thousands of files is slow.
+    except OSError:  # A folder that may not be listed can still let its files be opened.
+        listed = [name for name in names.patterns if os.access(folder / name, os.F_OK)]
+    return [folder / name for name in newest_first(filter(names.may_match, listed))]
 
 
 def _best_first(found: Sequence[Candidate], names: Names) -> list[Candidate | Attempt]:
@@ -172,7 +168,9 @@ def _best_first(found: Sequence[Candidate], names: Names) -> list[Candidate | At
     for via, path, name, *_ in found:
         if names.is_other_version(name) and (real := os.path.realpath(path)) not in seen:
             seen.add(real)
-            others.append(Attempt(via, path, "rejected", f"it is another version than {names}"))
+            others.append(
+                Attempt(via, path, "rejected", f"wrong version by its name: {names} is needed")
+            )
     return [*others, *sorted(matches, key=lambda candidate: names.rank(candidate.name) or 0)]
 
 

@@ -52,7 +52,7 @@ class LibrarySpec:
                     f"LibrarySpec: {filename!r} has a folder in it; pass the file's name in "
                     "`filenames` and its folder in `folders`"
                 )
-        for folder in map(os.fspath, self.folders):
+        for folder in self.folders:
             if not (PurePosixPath(folder).is_absolute() or PureWindowsPath(folder).is_absolute()):
                 raise ValueError(
                     f"LibrarySpec: folders has {folder!r}; pass absolute paths, since the current "

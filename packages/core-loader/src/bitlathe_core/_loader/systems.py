@@ -76,6 +76,10 @@ def folders() -> list[str]:
     return [*([f"/lib/{triplet}", f"/usr/lib/{triplet}"] if triplet else []), *system.folders]
 
 
+def system32() -> Path:
+    return Path(os.environ.get("SYSTEMROOT") or "C:/Windows", "System32")
+
+
 def linker_cache() -> list[str]:
     """The libraries that glibc's ldconfig has listed, in its order."""
     try:
