@@ -1,0 +1,34 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "../kernels/table.h"
+
+namespace bitlathe::cpu {
+namespace {
+
+struct Avx2 : Vectors<8> {
+  static constexpr int kPanels = 1, kRows = 6;
+  static constexpr bool kShortSums = true, kSignedCodes = false;
+
+  static Ints broadcast(const void* word) { return Ints(_mm256_set1_ps(load<float>(word))); }
+
+  static Ints dot(Ints sums, Words codes, Ints values) {
+    const __m256i products = _mm256_maddubs_epi16(__m256i(codes), __m256i(values));
+    return pinned(Ints(_mm256_add_epi16(__m256i(sums), products)));
+  }
+
+  static Ints widen(Ints sums) {
+    return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+  }
+
+  static Floats from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+
+  static Halves to_float16(Floats values) {
+    return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace
+}  // namespace bitlathe::cpu

@@ -1,0 +1,75 @@
+// What each instruction set provides. A kernel computes one piece, and never allocates or threads.
+#pragma once
+
+#include "layout.h"
+
+namespace bitlathe::cpu {
+
+constexpr int kMaxPanels = 4;     // that a kernel multiplies at once
+constexpr int kMaxBandRows = 6;   // likewise
+constexpr int kTileBytes = 24 << 10;  // fits in L1, beside the activations that stream past it
+
+// A stretch of inputs of the panels that a kernel multiplies at once.
+struct Chunk {
+  const std::byte* codes[kMaxPanels];
+  const std::byte* factors[kMaxPanels];  // of the first input's group
+  Dtype factor_dtype;
+  int64_t inputs;
+  int64_t group;
+  int64_t group_left;  // inputs until the next group
+  std::byte* tile;     // kTileBytes, for the chunk in expanded form
+};
+
+// The rows that a kernel multiplies at once. Their activations are records, [span][row].
+struct Band {
+  const std::byte* records;
+  float* sums;  // [row][panel][output], which the kernel adds to
+  // While it computes, a kernel prefetches the codes that come next: from `prefetch_at` bytes past
+  // each of Chunk::codes, `prefetch_lines` for each turn of its loop.
+  int64_t prefetch_at;
+  int prefetch_lines;
+};
+
+// One way to multiply, for one width.
+struct Method {
+  using Multiply = void (*)(const Chunk&, const Band&);
+
+  int span;  // inputs per record
+  int turn;  // inputs per turn of a kernel's loop
+  int record_bytes;
+  int panels;
+  int band_rows;
+  int tile_inputs;
+  // Turns one row of activations into `count` records, `stride` bytes apart, padding it with zeros.
+  void (*prepare)(const std::byte* row, Dtype dtype, int64_t k, std::byte* records, int64_t count,
+                  int64_t stride);
+  // Unpacks a chunk into its tile, so that many bands share that work.
+  void (*expand)(const Chunk&);
+  // By rows - 1. At least one of the two is set for each count up to band_rows.
+  Multiply from_codes[kMaxBandRows];
+  Multiply from_tile[kMaxBandRows];
+};
+
+// Finished sums of one panel, and where they go.
+struct Output {
+  const float* sums;
+  int64_t sums_stride;  // in floats
+  const std::byte* bias;  // or null
+  std::byte* out;
+  int64_t out_stride;  // in bytes
+  Dtype dtype;
+  int64_t rows;
+  int outputs;
+};
+
+struct Kernels {
+  Method rounded[8][3];  // by bits - 1 and by span: 16, 32, 64
+  Method exact[8];
+  void (*finish)(const Output&);
+  void (*dequantize_row[8])(const Layout&, const std::byte* weight, int64_t row, Dtype dtype,
+                            std::byte* out);
+  // Runs nothing but dot products, and returns how many multiply-adds they were.
+  int64_t (*spin_dots)(int64_t turns);
+};
+
+}  // namespace bitlathe::cpu

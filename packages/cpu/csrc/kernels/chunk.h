@@ -1,0 +1,96 @@
+// Reads a chunk of a packed weight as vectors.
+#pragma once
+
+#include "vectors.h"
+
+namespace bitlathe::cpu {
+namespace {
+
+// A column is one vector's worth of outputs. A kernel covers this many.
+template <class Isa>
+constexpr int kColumns = Isa::kPanels * kPanelOutputs / Isa::kLanes;
+
+template <class Isa>
+struct Factors {
+  typename Isa::Floats scale, offset;
+};
+
+BITLATHE_INLINE void prefetch(const std::byte* base, int64_t offset) {
+  // The address may lie past the buffer, which is harmless to a prefetch but not to a pointer.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+// Does a band's share of fetching the codes that come next. Call `turn` once per turn of the loop.
+template <class Isa>
+class Prefetcher {
+ public:
+  Prefetcher(const Chunk& chunk, const Band& band)
+      : chunk_(chunk), at_(band.prefetch_at), lines_(band.prefetch_lines) {}
+
+  BITLATHE_INLINE void turn() {
+    for (int line = 0; line < lines_; ++line, at_ += kLineBytes) {
+      for (int panel = 0; panel < Isa::kPanels; ++panel) prefetch(chunk_.codes[panel], at_);
+    }
+  }
+
+ private:
+  const Chunk& chunk_;
+  int64_t at_;
+  int lines_;
+};
+
+template <class Isa, int Rows>
+BITLATHE_INLINE void add_to_band(const Band& band, const typename Isa::Floats (*sums)[kColumns<Isa>]) {
+  auto* totals = reinterpret_cast<typename Isa::Floats(*)[kColumns<Isa>]>(band.sums);
+  unroll<Rows>([&](int r) { unroll<kColumns<Isa>>([&](int c) { totals[r][c] += sums[r][c]; }); });
+}
+
+template <class Isa, int Bits>
+class ChunkReader {
+ public:
+  explicit ChunkReader(const Chunk& chunk) : chunk_(chunk), group_left_(chunk.group_left) {}
+
+  // Step counts from the current block, and may run on into the next.
+  template <int Step>
+  BITLATHE_INLINE typename Isa::Words codes(int column) const {
+    const std::byte* block = chunk_.codes[column / kPanelColumns] + codes_at_ +
+                             Step / kBlockSteps * Bits * kLineBytes +
+                             column % kPanelColumns * sizeof(typename Isa::Words);
+    return read_step<Bits, Step % kBlockSteps>(
+        [=](int line) { return load<typename Isa::Words>(block + line * kLineBytes); });
+  }
+
+  BITLATHE_INLINE Factors<Isa> factors(int column) const {
+    const auto read = [&](Dtype dtype) -> Factors<Isa> {
+      const std::byte* scales = chunk_.factors[column / kPanelColumns] + factors_at_ +
+                                column % kPanelColumns * Isa::kLanes * size_of(dtype);
+      return {load_floats<Isa>(scales, dtype),
+              load_floats<Isa>(scales + kPanelOutputs * size_of(dtype), dtype)};
+    };
+    if (chunk_.factor_dtype == Dtype::float16) [[likely]] return read(Dtype::float16);
+    return read(chunk_.factor_dtype);
+  }
+
+  BITLATHE_INLINE void pass_codes(int inputs) {
+    codes_at_ += inputs / kBlockInputs * Bits * kLineBytes;
+  }
+
+  BITLATHE_INLINE void pass_factors(int inputs) {
+    group_left_ -= inputs;
+    if (group_left_ > 0) return;
+    group_left_ = chunk_.group;
+    factors_at_ += 2 * kPanelOutputs * size_of(chunk_.factor_dtype);
+    for (int panel = 0; panel < Isa::kPanels; ++panel) {
+      prefetch(chunk_.factors[panel], factors_at_ + 16 * kLineBytes);
+    }
+  }
+
+ private:
+  static constexpr int kPanelColumns = kPanelOutputs / Isa::kLanes;
+
+  const Chunk& chunk_;
+  int64_t codes_at_ = 0, factors_at_ = 0, group_left_;
+};
+
+}  // namespace
+}  // namespace bitlathe::cpu

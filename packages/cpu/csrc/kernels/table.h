@@ -1,0 +1,65 @@
+// Builds every kernel for one instruction set, which is a class derived from Vectors<lanes> with:
+//
+//   kPanels, kRows   the panels and rows whose sums fit in its registers
+//   kShortSums       whether `dot` keeps two 16-bit sums per lane; if so, `widen` adds the two
+//   kSignedCodes     whether `dot` reads codes as signed bytes
+//   broadcast(p)     the 4 bytes at p, in the form that `dot` takes as its activations
+//   dot(s, c, a)     s plus, in each lane, the products of its 4 codes with the 4 activations
+//   from_float16, to_float16
+#pragma once
+
+#include "dequantize.h"
+#include "exact.h"
+#include "rounded.h"
+
+namespace bitlathe::cpu {
+namespace {
+
+template <class Isa>
+void finish(const Output& output) {
+  float bias[kPanelOutputs] = {};
+  if (output.bias) read_values<Isa, kPanelOutputs>(output.bias, output.dtype, output.outputs, bias);
+  for (int64_t row = 0; row < output.rows; ++row) {
+    const float* sums = output.sums + row * output.sums_stride;
+    float values[kPanelOutputs];
+    for (int i = 0; i < kPanelOutputs; i += Isa::kLanes) {
+      store(values + i, load<typename Isa::Floats>(sums + i) + load<typename Isa::Floats>(bias + i));
+    }
+    write_values<Isa, kPanelOutputs>(values, output.outputs, output.dtype,
+                                     output.out + row * output.out_stride);
+  }
+}
+
+template <class Isa>
+[[gnu::flatten]] int64_t spin_dots(int64_t turns) {
+  constexpr int kSums = 12;
+  typename Isa::Ints sums[kSums] = {};
+  typename Isa::Words codes{};
+  typename Isa::Ints values{};
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    unroll<kSums>([&](int i) {
+      codes = pinned(codes);
+      sums[i] = Isa::dot(sums[i], codes, values + 1);
+    });
+  }
+  unroll<kSums>([&](int i) { pinned(sums[i]); });
+  return turns * kSums * Isa::kLanes * kStepInputs;
+}
+
+template <class Isa>
+constexpr Kernels kernels_for() {
+  static_assert(Isa::kPanels <= kMaxPanels && Isa::kRows <= kMaxBandRows);
+  Kernels kernels{};
+  unroll<8>([&](auto i) {
+    constexpr int kBits = i + 1;
+    unroll<3>([&](auto j) { kernels.rounded[i][j] = Rounded<Isa, kBits, (16 << j)>::method(); });
+    kernels.exact[i] = Exact<Isa>::template method<kBits>();
+    kernels.dequantize_row[i] = dequantize_row<Isa, kBits>;
+  });
+  kernels.finish = finish<Isa>;
+  kernels.spin_dots = spin_dots<Isa>;
+  return kernels;
+}
+
+}  // namespace
+}  // namespace bitlathe::cpu

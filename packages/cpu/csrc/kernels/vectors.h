@@ -1,0 +1,92 @@
+// Vectors of 32-bit lanes, and their conversions to and from the dtypes.
+//
+// The headers of this folder are compiled once per instruction set, each time with a small `Isa`
+// class from ../isa/. Their unnamed namespaces keep those copies apart.
+#pragma once
+
+#include "../kernels.h"
+
+namespace bitlathe::cpu {
+namespace {
+
+template <int Lanes>
+struct Vectors {
+  static constexpr int kLanes = Lanes;
+  typedef float Floats __attribute__((vector_size(4 * Lanes)));
+  typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
+  typedef uint32_t Words __attribute__((vector_size(4 * Lanes)));
+  typedef uint16_t Halves __attribute__((vector_size(2 * Lanes)));
+};
+
+template <class T>
+BITLATHE_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+BITLATHE_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Puts a vector in a register and hides its value. Compilers otherwise reorder a chain of integer
+// additions into a tree, and spill its leaves.
+template <class Vector>
+BITLATHE_INLINE Vector pinned(Vector vector) {
+#if defined(BITLATHE_UNPINNED)  // for vectors wider than the processor's
+#elif defined(__x86_64__)
+  asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(vector));
+#endif
+  return vector;
+}
+
+template <class Isa>
+BITLATHE_INLINE typename Isa::Floats load_floats(const std::byte* from, Dtype dtype) {
+  using Floats = typename Isa::Floats;
+  using Halves = typename Isa::Halves;
+  if (dtype == Dtype::float16) return Isa::from_float16(load<Halves>(from));
+  if (dtype == Dtype::float32) return load<Floats>(from);
+  return Floats(__builtin_convertvector(load<Halves>(from), typename Isa::Words) << 16);
+}
+
+template <class Isa>
+BITLATHE_INLINE void store_floats(std::byte* to, Dtype dtype, typename Isa::Floats values) {
+  using Words = typename Isa::Words;
+  if (dtype == Dtype::float32) return store(to, values);
+  if (dtype == Dtype::float16) return store(to, Isa::to_float16(values));
+  const Words bits = Words(values);
+  const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Words rounded = values == values ? nearest_even : Words{} + 0x7fc0;
+  store(to, __builtin_convertvector(rounded, typename Isa::Halves));
+}
+
+// Reads Count values, of which only the first `valid` exist. The others become zero.
+template <class Isa, int Count>
+BITLATHE_INLINE void read_values(const std::byte* from, Dtype dtype, int64_t valid, float* to) {
+  std::byte padded[Count * sizeof(float)];
+  if (valid < Count) [[unlikely]] {
+    __builtin_memset(padded, 0, sizeof padded);
+    if (valid > 0) __builtin_memcpy(padded, from, valid * size_of(dtype));
+    from = padded;
+  }
+  for (int i = 0; i < Count; i += Isa::kLanes) {
+    store(to + i, load_floats<Isa>(from + i * size_of(dtype), dtype));
+  }
+}
+
+// Writes the first `valid` of Count values.
+template <class Isa, int Count>
+BITLATHE_INLINE void write_values(const float* from, int64_t valid, Dtype dtype, std::byte* to) {
+  std::byte padded[Count * sizeof(float)];
+  std::byte* whole = valid < Count ? padded : to;
+  for (int i = 0; i < Count; i += Isa::kLanes) {
+    store_floats<Isa>(whole + i * size_of(dtype), dtype, load<typename Isa::Floats>(from + i));
+  }
+  if (valid < Count) [[unlikely]] __builtin_memcpy(to, padded, valid * size_of(dtype));
+}
+
+}  // namespace
+}  // namespace bitlathe::cpu

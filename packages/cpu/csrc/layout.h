@@ -1,0 +1,99 @@
+// How a weight is held in memory. The layout is the same for every instruction set.
+//
+// A panel is 16 outputs. A step is 4 consecutive inputs of a panel: unpacked, it is 64 bytes with
+// one 32-bit lane per output. One dot-product instruction with a broadcast word of activations then
+// feeds every lane, and nothing is ever summed across lanes.
+//
+// A block is 8 steps, packed into `bits` lines of 64 bytes. Each byte holds as many whole codes as
+// fit, from its low end. The spare top bits of all the lines, read in order, hold the other steps.
+//
+// The buffer has the codes, [panel][block][line][output][4], and then the factors,
+// [panel][group][scale, offset][output]. Both are padded with zeros to whole panels and blocks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+// This header is compiled for several instruction sets. Were a function left out of line, the
+// linker could hand its AVX-512 copy to a processor that has none.
+#define BITLATHE_INLINE [[gnu::always_inline]] inline
+
+namespace bitlathe::cpu {
+
+constexpr int kPanelOutputs = 16;
+constexpr int kStepInputs = 4;
+constexpr int kBlockSteps = 8;
+constexpr int kBlockInputs = kBlockSteps * kStepInputs;
+constexpr int kLineBytes = 64;
+
+enum class Dtype { float32, bfloat16, float16 };
+
+BITLATHE_INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
+BITLATHE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls body(0) to body(Count - 1), each index a compile-time constant.
+template <int Count, class Body>
+BITLATHE_INLINE constexpr void unroll(Body body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, Count>{});
+}
+
+// The sizes of one weight.
+struct Layout {
+  // Throws std::invalid_argument. A group length of K or more means one group per row.
+  Layout(int64_t n, int64_t k, int bits, int64_t group_length, Dtype factor_dtype);
+
+  int64_t n, k;
+  int bits;
+  Dtype factor_dtype;
+  int64_t panels;
+  int64_t padded_k;
+  int64_t group;  // inputs per group: a multiple of 16
+  int64_t panel_code_bytes;
+  int64_t group_factor_bytes;
+  int64_t panel_factor_bytes;
+  int64_t factors_at;
+  int64_t bytes;
+};
+
+// Where part of a step's codes lies: `width` bits from bit `shift` of each byte of a line.
+struct Piece {
+  int line, shift, width;
+};
+
+// The piece that starts at bit `bit` of the codes of `step`.
+consteval Piece piece_of(int bits, int step, int bit) {
+  const int whole = 8 / bits, spare = 8 % bits;
+  if (step < whole * bits) return {step / whole, step % whole * bits, bits};
+  const int at = (step - whole * bits) * bits + bit;
+  const int left = spare - at % spare;
+  return {at / spare, 8 - left, left < bits - bit ? left : bits - bit};
+}
+
+// One step of a block, a code to a byte. line(i) gives line i as a 32-bit word or a vector of them.
+template <int Bits, int Step, int Bit = 0, class Line>
+BITLATHE_INLINE auto read_step(Line line) {
+  constexpr Piece piece = piece_of(Bits, Step, Bit);
+  constexpr uint32_t mask = 0x01010101u * (((1u << piece.width) - 1) << Bit);
+  const auto part = (line(piece.line) >> (piece.shift - Bit)) & mask;
+  if constexpr (Bit + piece.width == Bits) {
+    return part;
+  } else {
+    return part | read_step<Bits, Step, Bit + piece.width>(line);
+  }
+}
+
+// The inverse of read_step for one output, into lines that start as zero.
+template <int Bits, int Step, int Bit = 0>
+BITLATHE_INLINE void write_step(uint32_t codes, uint32_t* lines) {
+  constexpr Piece piece = piece_of(Bits, Step, Bit);
+  constexpr uint32_t mask = 0x01010101u * (((1u << piece.width) - 1) << Bit);
+  lines[piece.line] |= (codes & mask) << (piece.shift - Bit);
+  if constexpr (Bit + piece.width < Bits) write_step<Bits, Step, Bit + piece.width>(codes, lines);
+}
+
+}  // namespace bitlathe::cpu

@@ -1,0 +1,102 @@
+// The Python module. Tensors arrive as addresses, which is several microseconds cheaper than as
+// arrays; kernels.py checks them first.
+#include <nanobind/nanobind.h>
+
+#include "isa.h"
+#include "operators.h"
+#include "pack.h"
+#include "peaks.h"
+#include "plan.h"
+
+namespace nb = nanobind;
+using namespace bitlathe::cpu;
+
+namespace {
+
+using Address = uintptr_t;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+std::byte* at(Address address) { return reinterpret_cast<std::byte*>(address); }
+
+void bind_layout(nb::module_& m) {
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16);
+
+  nb::class_<Layout>(m, "Layout")
+      .def(nb::init<int64_t, int64_t, int, int64_t, Dtype>())
+      .def_ro("bytes", &Layout::bytes)
+      .def(
+          "pack",
+          [](const Layout& layout, const Threads& threads, Address codes, Address scales,
+             Address offsets, Address weight) {
+            pack(layout, {at(codes), at(scales), at(offsets)}, at(weight), threads);
+          },
+          NoGil())
+      .def(
+          "unpack",
+          [](const Layout& layout, const Threads& threads, Address weight, Address codes,
+             Address scales, Address offsets) {
+            unpack(layout, at(weight), {at(codes), at(scales), at(offsets)}, threads);
+          },
+          NoGil());
+}
+
+void bind_operator(nb::module_& m) {
+  nb::class_<Operator>(m, "Operator")
+      .def("__init__",
+           [](Operator* self, const char* isa, const Threads& threads, const Layout& layout,
+              Dtype dtype) { new (self) Operator{kernels_named(isa), threads, layout, dtype}; })
+      .def(
+          "linear",
+          [](const Operator& op, bool exact, Address x, int64_t rows, Address weight, Address bias,
+             Address out) { linear(op, exact, {at(x), rows, at(weight), at(bias), at(out)}); },
+          NoGil())
+      .def(
+          "dequantize",
+          [](const Operator& op, Address weight, Address indices, int64_t count, Address out) {
+            dequantize(op, at(weight), reinterpret_cast<const int64_t*>(indices), count, at(out));
+          },
+          NoGil())
+      .def("plan", [](const Operator& op, bool exact, int64_t rows, int threads) {
+        if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
+        const Plan plan(op.layout, method_for(op.kernels, op.layout, exact), rows, threads);
+        nb::dict facts;
+        facts["expands"] = plan.expands;
+        facts["workers"] = plan.workers;
+        facts["units"] = ceil_div(plan.slab_rows, plan.block_rows) * plan.block_units;
+        facts["scratch_bytes"] = plan.slab_rows * plan.row_bytes;
+        return facts;
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.def("instruction_sets", [] {
+    nb::dict supported;
+    for (const InstructionSet& set : instruction_sets()) supported[set.name] = set.supported;
+    return supported;
+  });
+
+  nb::class_<Threads>(m, "Threads")
+      .def("__init__", [](Threads* self, Address parallel_for, Address get_count) {
+        new (self) Threads{reinterpret_cast<decltype(Threads::parallel_for)>(parallel_for),
+                           reinterpret_cast<decltype(Threads::get_count)>(get_count)};
+      });
+
+  bind_layout(m);
+  bind_operator(m);
+
+  m.def(
+      "read_lines",
+      [](const Threads& threads, Address buffer, int64_t bytes, int streams) {
+        read_lines(threads, at(buffer), bytes, streams);
+      },
+      NoGil());
+  m.def(
+      "spin_dots",
+      [](const Threads& threads, const char* isa) { return spin_dots(threads, kernels_named(isa)); },
+      NoGil());
+}

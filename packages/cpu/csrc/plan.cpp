@@ -1,0 +1,58 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace bitlathe::cpu {
+int64_t knob(const char* name, int64_t fallback) { auto v = getenv(name); return v ? atoll(v) : fallback; }
+namespace {
+
+const int64_t kSlabBytes = knob("SLAB", 8 << 20);
+const int64_t kBlockBytes = knob("BLOCK", 256 << 10);
+const int64_t kMinBlockRows = knob("MINROWS", 96);       // fewer would not repay unpacking a tile again
+const int64_t kBandsToExpand = knob("EXPAND", 3);       // fewer are faster unpacking for themselves
+const int64_t kChunkCodeBytes = knob("CHUNK", 4 << 10);  // per panel, where bands share packed codes
+const int64_t kTile = knob("TILE", 100000);
+constexpr int64_t kWorkerProducts = 32 << 10;  // less work than this is not worth a thread
+constexpr int64_t kUnitsPerWorker = 4;
+
+// The size of equal parts of `total`, each a multiple of `step` and, if it can be, at most `limit`.
+int64_t even_part(int64_t total, int64_t limit, int64_t step) {
+  const int64_t steps = ceil_div(total, step);
+  return ceil_div(steps, ceil_div(steps, std::max<int64_t>(1, limit / step))) * step;
+}
+
+}  // namespace
+
+Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads) {
+  expands = !method.from_codes[0] || rows >= kBandsToExpand * method.band_rows;
+  band_rows = expands ? method.band_rows : even_part(rows, method.band_rows, 1);
+
+  const int64_t shared_inputs = kChunkCodeBytes * 8 / (kPanelOutputs * layout.bits);
+  const int64_t most_inputs = expands            ? std::min<int64_t>(kTile, method.tile_inputs)
+                              : rows > band_rows ? shared_inputs
+                                                 : layout.padded_k;
+  chunk_inputs = even_part(layout.padded_k, most_inputs, method.turn);
+
+  row_bytes = layout.padded_k / method.span * method.record_bytes;
+  slab_rows = even_part(rows, kSlabBytes / row_bytes, band_rows);
+
+  const int64_t products = layout.n * layout.k * std::min<int64_t>(rows, 1024);
+  workers = std::clamp<int64_t>(products / kWorkerProducts, 1, threads);
+  block_units = ceil_div(layout.panels, method.panels);
+  const int64_t for_cache = std::clamp<int64_t>(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+  const int64_t for_threads = slab_rows / ceil_div(workers * kUnitsPerWorker, block_units);
+  block_rows = even_part(slab_rows, std::min(for_cache, for_threads), band_rows);
+}
+
+const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact) {
+  if (exact) return kernels.exact[layout.bits - 1];
+  // A span must lie in one group. A short row has too few spans for their rounding errors to
+  // average out, so it takes the finest.
+  const auto fits = [&](int span) {
+    return layout.k >= 256 && layout.group % span == 0 && layout.padded_k % span == 0;
+  };
+  return kernels.rounded[layout.bits - 1][fits(64) ? 2 : fits(32) ? 1 : 0];
+}
+
+}  // namespace bitlathe::cpu

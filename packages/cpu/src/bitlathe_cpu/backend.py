@@ -1,0 +1,67 @@
+"""The `cpu` backend."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+
+from bitlathe_core import Library
+from bitlathe_core.contract import (
+    Backend,
+    Call,
+    DequantizeCall,
+    EmbeddingCall,
+    Kernel,
+    LinearCall,
+    Refusal,
+)
+from bitlathe_cpu import kernels, peaks, runtime
+
+
+class CpuBackend(Backend):
+    contract = 1
+    name = "cpu"
+    devices = ("cpu",)
+    operations = ("linear", "embedding", "dequantize")
+    priority = 50
+
+    def __init__(self, isa: str | None = None) -> None:
+        """`isa` is a ceiling on the instruction set, and defaults to BITLATHE_CPU_ISA."""
+        self._ceiling = isa
+
+    @cached_property
+    def isa(self) -> str:
+        return runtime.best_instruction_set(self._ceiling or os.environ.get("BITLATHE_CPU_ISA"))
+
+    def probe(self) -> None:
+        runtime.threads()
+        _ = self.isa
+
+    def select(self, call: Call) -> Kernel | Refusal:
+        if isinstance(call, LinearCall):
+            return kernels.linear(self.isa, call)
+        if isinstance(call, EmbeddingCall):
+            return kernels.embedding(self.isa, call)
+        if isinstance(call, DequantizeCall):
+            return kernels.dequantize(self.isa, call)
+        return Refusal(f"it does not offer {call.operation}")
+
+    def details(self) -> Mapping[str, str]:
+        return {
+            "instruction set": self.isa,
+            "processor supports": ", ".join(runtime.instruction_sets()),
+            "threads": str(torch.get_num_threads()),
+            "kernels": runtime.native().__file__,
+        }
+
+    def libraries(self) -> Sequence[Library]:
+        return [runtime.torch_library()]
+
+    def limits(self) -> Mapping[str, float]:
+        return {
+            "bytes_per_second": peaks.bytes_per_second(),
+            "multiply_adds_per_second": peaks.multiply_adds_per_second(self.isa),
+        }

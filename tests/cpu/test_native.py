@@ -1,0 +1,17 @@
+"""The conformance suite, on each instruction set that this processor has."""
+
+import pytest
+
+from bitlathe_core.testing import Conformance
+from bitlathe_cpu.backend import CpuBackend
+from bitlathe_cpu.runtime import instruction_sets
+
+
+class TestCpu(Conformance):
+    @pytest.fixture(params=instruction_sets(), scope="class")
+    @classmethod
+    def backend(cls, request):
+        backend = CpuBackend(isa=request.param)
+        backend.probe()
+        assert backend.isa == request.param
+        return backend
