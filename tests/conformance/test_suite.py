@@ -122,7 +122,7 @@ def run_suite(suite, backend):
     [
         IntegerBackend(),
         IntegerBackend("rounds the weight", block=128),
-        IntegerBackend(block=32, top=32767),
+        IntegerBackend(block=32, top=100),
     ],
     ids=str,
 )

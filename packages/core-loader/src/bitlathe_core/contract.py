@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import torch
 
@@ -98,6 +98,79 @@ class DequantizeCall(Call):
 
 
 @dataclass(frozen=True)
+class MatmulCall(Call):
+    """`run(a, b, bias)` returns `activation(a @ b + bias)` as a contiguous tensor of `dtype`.
+
+    a is [M, K] and b is [K, N], both of `dtype`, and both with a leading dimension unless `batch`
+    is None. The bias is a contiguous [N] tensor of `dtype`, or None.
+    """
+
+    operation = "matmul"
+    dtype: torch.dtype
+    batch: int | None
+    m: int
+    n: int
+    k: int
+    a_transposed: bool
+    """Whether it is `a.mT` that is contiguous, in place of a."""
+    b_transposed: bool
+    has_bias: bool
+    activation: Literal["relu", "gelu"] | None
+
+
+Scheme = Literal["int8", "fp8", "mxfp8", "nvfp4"]
+
+SCALE_BLOCKS = {"mxfp8": 32, "nvfp4": 16}
+"""How many values along K share a scale, in the schemes that have blocks. The last may be short."""
+
+
+@dataclass(frozen=True)
+class ScaledMatmulCall(Call):
+    """`run(a, b, scale_a, scale_b, bias, alpha)` returns a contiguous [M, N] tensor of `dtype`.
+
+    That is `alpha * (a * scale_a) @ (b * scale_b) + bias`. a is [M, K] and b is [K, N]; in nvfp4,
+    a byte holds two neighbours along K, the first in its low half. The scales are contiguous:
+
+        int8, fp8   float32          [M, 1] or [1, 1]    [1, N] or [1, 1]
+        mxfp8       float8_e8m0fnu   [M, blocks]         [blocks, N]
+        nvfp4       float8_e4m3fn    [M, blocks]         [blocks, N]
+
+    The bias is a contiguous [N] tensor, or None. `alpha` is a float.
+    """
+
+    operation = "scaled_matmul"
+    dtype: torch.dtype
+    scheme: Scheme
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    m: int
+    n: int
+    k: int
+    """In values, not bytes."""
+    a_transposed: bool
+    """Whether it is `a.mT` that is contiguous, in place of a."""
+    b_transposed: bool
+    scale_a_shape: tuple[int, int]
+    scale_b_shape: tuple[int, int]
+    bias_dtype: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class MulCall(Call):
+    """`run(a, b)` returns what `torch.mul(a, b)` does: a new tensor of `dtype`.
+
+    The operands have any strides, and shapes that broadcast. One of them may be a Python number,
+    or a 0-d tensor on the CPU.
+    """
+
+    operation = "mul"
+    dtype: torch.dtype
+    a_dtype: torch.dtype | None
+    """None for a Python number."""
+    b_dtype: torch.dtype | None
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     run: Callable[..., torch.Tensor]
@@ -105,6 +178,8 @@ class Kernel:
     """The layout in which `run` receives the weight."""
     fallback: bool = False
     """Whether it is a slow last resort. Running one warns once, unless it was asked for by name."""
+    composite: bool = False
+    """Whether it only calls torch's operators, so that autograd and tracing see through it."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +209,8 @@ class Backend(ABC):
     def probe(self) -> None:  # noqa: B027
         """Loads what the backend needs. It runs once, before the first `select`.
 
-        Raise BackendAbsent if the library or device is missing. Other errors mark it broken.
+        Raise BackendAbsent if the device is missing. A LibraryNotFound marks it absent if there is
+        no such file, and broken if no copy is usable. Other errors mark it broken.
         """
 
     @abstractmethod

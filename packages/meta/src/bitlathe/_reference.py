@@ -8,14 +8,18 @@ from functools import partial
 import torch
 
 from bitlathe_core.contract import (
+    SCALE_BLOCKS,
     Backend,
     Call,
     DequantizeCall,
     EmbeddingCall,
     Kernel,
     LinearCall,
+    MatmulCall,
+    MulCall,
     Parts,
     Refusal,
+    ScaledMatmulCall,
 )
 from bitlathe_core.format import StoredWeight, WeightInfo, dequantize
 
@@ -27,7 +31,7 @@ class ReferenceBackend(Backend):
     contract = 1
     name = "reference"
     devices = ()  # the registry offers it every device
-    operations = ("linear", "embedding", "dequantize")
+    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul", "mul")
     priority = 0
 
     def select(self, call: Call) -> Kernel | Refusal:
@@ -38,6 +42,14 @@ class ReferenceBackend(Backend):
                 return Kernel("dequantize_rows", partial(_embedding, call), fallback=True)
             case DequantizeCall():
                 return Kernel("dequantize", partial(_dequantize, call), fallback=True)
+            case MatmulCall():
+                return Kernel("torch.matmul", partial(matmul, call.activation), composite=True)
+            case ScaledMatmulCall():
+                # On a CPU, torch's own scaled product widens its inputs in just this way.
+                slow = call.device.type != "cpu"
+                return Kernel("widen_and_matmul", partial(scaled_matmul, call), fallback=slow)
+            case MulCall():
+                return Kernel("torch.mul", torch.mul, composite=True)
         return Refusal(f"it does not offer {call.operation}")
 
 
@@ -68,6 +80,54 @@ def _dequantize(call: DequantizeCall, parts: Parts) -> torch.Tensor:
     for rows in _tiles(info.n, info.k):
         out[rows] = _rows(parts, info, rows)
     return out
+
+
+def matmul(
+    activation: str | None, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    with torch._C._DisableAutocast():
+        if bias is None:
+            out = torch.matmul(a, b)
+        else:
+            out = torch.addmm(bias, a, b) if a.ndim == 2 else torch.baddbmm(bias, a, b)
+    if activation is None:
+        return out
+    return out.relu() if activation == "relu" else torch.nn.functional.gelu(out)
+
+
+def scaled_matmul(
+    call: ScaledMatmulCall,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None,
+    alpha: float,
+) -> torch.Tensor:
+    block = SCALE_BLOCKS.get(call.scheme)
+
+    def widen(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        values = _widen_fp4(rows) if call.scheme == "nvfp4" else rows.float()
+        return values * scales.float().repeat_interleave(block, 1)[:, : call.k] if block else values
+
+    left, scale_b = widen(a, scale_a), scale_b.expand(-1, call.n)
+    out = a.new_empty(call.m, call.n, dtype=call.dtype)
+    with torch._C._DisableAutocast():
+        for columns in _tiles(call.n, call.k):
+            sums = left @ widen(b.T[columns], scale_b.T[columns]).T
+            sums *= alpha if block else scale_a * alpha * scale_b[:, columns]
+            out[:, columns] = sums if bias is None else sums + bias[columns]
+    return out
+
+
+def _widen_fp4(pairs: torch.Tensor) -> torch.Tensor:
+    """torch has no conversion from E2M1, which is a sign bit and one of eight magnitudes."""
+    magnitudes = torch.tensor(
+        [0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=pairs.device
+    )
+    data = pairs.view(torch.uint8).int()
+    codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(1)
+    return torch.cat([magnitudes, -magnitudes])[codes]
 
 
 def _tiles(rows: int, k: int) -> Iterator[slice]:

@@ -89,6 +89,7 @@ class Entry:
 
     def _start(self, device: torch.device | None) -> None:
         from bitlathe._selftest import self_test
+        from bitlathe_core import LibraryNotFound
 
         backend = self.backend
         if backend is None or self.failure:
@@ -106,6 +107,8 @@ class Entry:
                 log(f"{self.name} is ready on {device} in {time.perf_counter() - began:.3f} s")
         except BackendAbsent as error:
             self.fail("absent", str(error), error)
+        except LibraryNotFound as error:
+            self.fail("absent" if error.absent else "broken", str(error), error)
         except (Exception, SystemExit) as error:
             self.fail("broken", f"{step} failed: {describe_error(error)}", error)
         finally:

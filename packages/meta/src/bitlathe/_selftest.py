@@ -1,7 +1,7 @@
 """The few small calls that a backend must get right before it is trusted.
 
 The values are extreme, to catch sums that saturate or overflow, and follow from their positions,
-so no random state is used. Rounding the activations to int8 does not change them.
+so no random state is used. Activations are -m, 0 or m, which rounding to integers keeps.
 """
 
 from __future__ import annotations
@@ -53,9 +53,8 @@ def _test_width(backend: Backend, device: torch.device, bits: int) -> None:
         linears = (LinearCall(device, dtype, rows, info, exact) for dtype, info in variants())
         for linear, kernel in _first_accepted(backend, linears):
             parts, w = weights.get(linear.weight, kernel)
-            x, bias = _pattern(rows, K, 255) - 127, _pattern(1, N, 64)[0] * 16
-            x[0], x[:, ::16] = 127, 127
-            x *= 2.0**-10
+            x, bias = (_pattern(rows, K, 3) - 1) * 0.375, _pattern(1, N, 64)[0] - 32
+            x[0] = 0.375
             got = kernel.run(x.to(device, linear.dtype), parts, bias.to(device, linear.dtype))
             _compare(linear, kernel, got, x @ w.T + bias, linear.dtype)
 

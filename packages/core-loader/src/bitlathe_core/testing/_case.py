@@ -67,6 +67,8 @@ def snapshot(value: Any) -> list[bytes]:
         return [data for item in value for data in snapshot(item)]
     if not isinstance(value, torch.Tensor):
         return []
+    if value.element_size() == 1:  # torch cannot copy every such dtype
+        value = value.view(torch.uint8)
     flat = value.cpu().clone(memory_format=torch.contiguous_format).view(-1)
     return [flat.view(torch.uint8).numpy().tobytes()]
 

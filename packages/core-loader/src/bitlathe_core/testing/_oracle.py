@@ -15,6 +15,8 @@ from bitlathe_core.testing._case import Array
 FLOAT32_ROUNDOFF = 2.0**-24
 LONGEST_BLOCK = 128
 """The most activations that a kernel may round with one scale."""
+COARSEST_STEP = 1 / 63
+"""Of a block's largest activation. Kernels with 16-bit partial sums give up one of int8's bits."""
 SIGMAS = 7
 """A sum of independent rounding errors exceeds this many deviations under once in 1e10 tries."""
 NEGLIGIBLE = 2.0**-110
@@ -73,16 +75,14 @@ def linear(
 ) -> tuple[Array, Array]:
     """The expected result and the allowed error of each of its values.
 
-    `lossless` says that x survives rounding to int8 and the weight rounding to 16 bits, so that
+    `lossless` says that x survives rounding to integers and the weight rounding to 16 bits, so that
     neither excuses any error.
     """
     w, magnitudes = weight.values(), weight.magnitudes()
     expected = x @ w.T + bias
     magnitude = np.abs(x) @ magnitudes.T + np.abs(bias)
     allowed = summing_error(magnitude, x.shape[1]) + NEGLIGIBLE * (1 + magnitudes.sum(1))
-    if not exact:
-        allowed += 2.0**-16 * magnitude  # integers wider than int8 have other steps
-    step = _block_maximum(np.abs(x)) * (2.0**-16 if exact or lossless else 1 / 127)
+    step = _block_maximum(np.abs(x)) * (2.0**-16 if exact or lossless else COARSEST_STEP)
     variance = step**2 / 12
     if dtype != torch.float32 and not lossless:  # tensor cores round the weight
         variance += (x * roundoff(dtype)) ** 2 / 3

@@ -34,11 +34,13 @@ SHAPES = (
     *((16, 64), (64, 256), (128, 1024), (97, 1104), (32, 2560)),
 )
 """[N, K]: first those that fit no tile, then those that kernels with limits are likely to take."""
+STRETCH = 384
+"""Activations that no block straddles, whichever of GROUPS it follows."""
 
-Inputs = Literal["integers", "extreme", "range", "non-finite", "repeat", "gaussian", "outliers"]
+Inputs = Literal["lossless", "extreme", "range", "non-finite", "repeat", "gaussian", "outliers"]
 """
-integers    Whole numbers that int8 holds, times a power of two, and weights that 16 bits hold.
-            No rounding excuses an error, so one wrong term among thousands shows.
+lossless    Weights that 16 bits hold. Unless the call is exact, activations of -m, 0 and m, which
+            any symmetric rounding keeps. Nothing excuses an error, so one wrong term shows.
 extreme     The same, with the largest codes and activations, all of one sign in each row.
 range       The same, with huge, tiny, subnormal and zero rows side by side.
 non-finite  The same, with a NaN or an infinity in every other row.
@@ -189,11 +191,12 @@ class LinearCase(WeightCase):
                 x[:, [3, 40]] *= 100
             return x
         if self.inputs == "extreme":
-            x = rng.integers(120, 128, size) * np.resize([1.0, -1.0], (self.rows, 1))
+            x = np.full(size, 128.0) * np.resize([1, -1], (self.rows, 1))
+        elif self.exact:
+            x = rng.integers(-127, 128, size).astype(float)
         else:
-            x = rng.integers(1, 128, size) * rng.choice([1.0, -1.0], size)
-        # Any block that starts on a multiple of 16 now has a power of two for its int8 scale.
-        x[:, ::16] = np.copysign(127, x[:, ::16])
+            sizes = rng.integers(32, 128, size)[:, np.arange(size[1]) // STRETCH]
+            x = sizes * rng.choice([1.0, -1.0, 0.0], size, p=[0.45, 0.45, 0.1])
         exponents = rng.integers(-8, -4, (self.rows, 1)).astype(float)
         if self.inputs == "range":
             ends = (8, -14, -24) if self.dtype == torch.float16 else (90, -90, -133)
@@ -219,7 +222,7 @@ def linear_cases(full: bool) -> Iterator[Case]:
 
     for bits, exact in paths:
         for rows in ROWS:
-            yield from cases("integers", bits, exact, rows)
+            yield from cases("lossless", bits, exact, rows)
         for rows in (1, 35):
             yield from cases("extreme", bits, exact, rows, (48, 4096))
         yield from cases("gaussian", bits, exact, next(row_counts))
@@ -242,7 +245,7 @@ def linear_cases(full: bool) -> Iterator[Case]:
         for shape, rows in product(SHAPES, (1, 5, 33)):
             for group in GROUPS:
                 weight = bits, group, shape, next(dtypes), next(scales)
-                yield LinearCase(*weight, rows, exact, next(biases), "integers")
+                yield LinearCase(*weight, rows, exact, next(biases), "lossless")
 
 
 def _weights(full: bool) -> Iterator[tuple[int, int | None, tuple[int, int], torch.dtype]]:

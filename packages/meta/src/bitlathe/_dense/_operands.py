@@ -1,0 +1,51 @@
+"""Checks on operands, and their layout for kernels."""
+
+from __future__ import annotations
+
+import torch
+
+
+def check_operands(operation: str, **operands: object) -> None:
+    """Raises unless all are dense tensors on one device. The bias may be None."""
+    device = None
+    for name, value in operands.items():
+        if value is None and name == "bias":
+            continue
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{operation}: {name} must be a tensor; got {type(value).__name__}")
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{operation}: {name} must be dense, not sparse or nested")
+        if device is None:
+            device = value.device
+        elif value.device != device:
+            raise ValueError(
+                f"{operation}: {name} is on {value.device}, but a is on {device}; "
+                "move them to one device"
+            )
+
+
+def check_bias(operation: str, bias: torch.Tensor, n: int) -> None:
+    if bias.shape != (n,):
+        raise ValueError(
+            f"{operation}: bias must have shape [{n}], a value for each column of b; "
+            f"got {list(bias.shape)}"
+        )
+
+
+def is_transposed(matrix: torch.Tensor) -> bool:
+    """Whether a matrix, or a batch of them, is contiguous by columns and not by rows."""
+    if matrix.is_contiguous():
+        return False
+    rows, columns = matrix.shape[-2:]
+    return matrix.stride() == (rows * columns, 1, rows)[-matrix.ndim :]
+
+
+def laid_out(tensor: torch.Tensor, transposed: bool = False) -> torch.Tensor:
+    """The tensor as kernels take it, copied only if its memory is not in order."""
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    if transposed or tensor.is_contiguous():
+        return tensor
+    if tensor.dtype is torch.float4_e2m1fn_x2:  # torch cannot copy these on every device
+        return tensor.view(torch.uint8).contiguous().view(tensor.dtype)
+    return tensor.contiguous()

@@ -1,0 +1,201 @@
+"""`bitlathe.scaled_matmul`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from bitlathe import _reference
+from bitlathe._choice import choose, explainable
+from bitlathe._dense._dispatch import define, is_transformed, is_watched
+from bitlathe._dense._operands import check_bias, check_operands, is_transposed, laid_out
+from bitlathe_core.contract import SCALE_BLOCKS, ScaledMatmulCall, Scheme
+from bitlathe_core.format import FLOAT_DTYPES
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_SCHEMES: dict[tuple[torch.dtype, torch.dtype, torch.dtype], Scheme] = {
+    (torch.int8, torch.int8, torch.float32): "int8",
+    **{(a, b, torch.float32): "fp8" for a in _FP8 for b in _FP8},
+    **{(a, b, torch.float8_e8m0fnu): "mxfp8" for a in _FP8 for b in _FP8},
+    (torch.float4_e2m1fn_x2, torch.float4_e2m1fn_x2, torch.float8_e4m3fn): "nvfp4",
+}
+"""By the dtypes of a, b and the scales."""
+
+
+def _describe(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+    alpha: float = 1.0,
+) -> ScaledMatmulCall:
+    scale_a, scale_b = _check(a, b, scale_a, scale_b, bias, out_dtype, alpha)
+    return ScaledMatmulCall(*_fields(a, b, scale_a, scale_b, bias, out_dtype))
+
+
+@explainable(_describe)
+def scaled_matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+    alpha: float = 1.0,
+) -> torch.Tensor:
+    """`alpha * (a * scale_a) @ (b * scale_b) + bias`, for a of [M, K] and b of [K, N].
+
+        a and b             scales           scale_a            scale_b
+        int8 or float8      float32          one, or [M, 1]     one, or [1, N]
+        float8              float8_e8m0fnu   [M, K / 32]        [K / 32, N]       (mxfp8)
+        float4_e2m1fn_x2    float8_e4m3fn    [M, K / 16]        [K / 16, N]       (nvfp4)
+
+    Only the bias has a gradient.
+    """
+    scale_a, scale_b = _check(a, b, scale_a, scale_b, bias, out_dtype, alpha)
+    tensors = a, b, scale_a, scale_b, bias
+    if is_transformed():
+        call = ScaledMatmulCall(*_fields(*tensors, out_dtype))
+        return _reference.scaled_matmul(call, *tensors, alpha)
+    run = _operator if torch.compiler.is_compiling() or is_watched(*tensors) else _run
+    return run(*tensors, out_dtype, float(alpha))
+
+
+def _check(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: object,
+    alpha: object,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Validates a call, and returns its scales as matrices."""
+    check_operands("scaled_matmul", a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+    scheme = _SCHEMES.get((a.dtype, b.dtype, scale_a.dtype))
+    if scheme is None or scale_b.dtype is not scale_a.dtype:
+        raise TypeError(
+            f"scaled_matmul: no scheme has {a.dtype} and {b.dtype} with scales of {scale_a.dtype} "
+            f"and {scale_b.dtype}. Cast or view them as int8 with float32 scales, float8_e4m3fn "
+            "or float8_e5m2 with float32 or float8_e8m0fnu scales, or float4_e2m1fn_x2 with "
+            "float8_e4m3fn scales"
+        )
+    if out_dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"scaled_matmul: out_dtype must be float32, bfloat16 or float16; got {out_dtype!r}"
+        )
+    if not isinstance(alpha, (int, float)):
+        raise TypeError(
+            f"scaled_matmul: alpha must be a Python number; got {type(alpha).__name__}. "
+            "Pass float(alpha)"
+        )
+    left, right = a.shape, b.shape
+    if len(left) != 2 or len(right) != 2 or left[1] != right[0]:
+        raise ValueError(
+            f"scaled_matmul: a and b must have shapes [M, K] and [K, N]; got {list(left)} and "
+            f"{list(right)}. For a weight of shape [N, K], pass weight.T"
+        )
+    m, n = left[0], right[1]
+    if bias is not None:
+        check_bias("scaled_matmul", bias, n)
+        if bias.dtype not in FLOAT_DTYPES:
+            raise TypeError(
+                f"scaled_matmul: bias must be float32, bfloat16 or float16; got {bias.dtype}"
+            )
+    if scheme not in SCALE_BLOCKS:
+        return _as_matrix("scale_a", scale_a, (m, 1)), _as_matrix("scale_b", scale_b, (1, n))
+    blocks = -(-_depth(a) // SCALE_BLOCKS[scheme])
+    if scale_a.shape != (m, blocks) or scale_b.shape != (blocks, n):
+        raise ValueError(
+            f"scaled_matmul: {scheme} has a scale for every {SCALE_BLOCKS[scheme]} values along K, "
+            f"so scale_a and scale_b must have shapes {[m, blocks]} and {[blocks, n]}, neither "
+            f"padded nor swizzled; got {list(scale_a.shape)} and {list(scale_b.shape)}"
+        )
+    return scale_a, scale_b
+
+
+def _as_matrix(name: str, scale: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    given = scale.shape
+    if given == shape or given == (1, 1):
+        return scale
+    if given == () or given == (1,):
+        return scale.view(1, 1)
+    if given == (shape[0] * shape[1],):
+        return scale.view(shape)
+    raise ValueError(
+        f"scaled_matmul: a float32 {name} must be one value or have shape {list(shape)}; "
+        f"got {list(given)}"
+    )
+
+
+def _depth(a: torch.Tensor) -> int:
+    return a.shape[1] * (2 if a.dtype is torch.float4_e2m1fn_x2 else 1)
+
+
+def _fields(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+) -> tuple[Any, ...]:
+    return (
+        *(a.device, out_dtype, _SCHEMES[a.dtype, b.dtype, scale_a.dtype], a.dtype, b.dtype),
+        *(a.shape[0], b.shape[1], _depth(a), is_transposed(a), is_transposed(b)),
+        *(tuple(scale_a.shape), tuple(scale_b.shape), None if bias is None else bias.dtype),
+    )
+
+
+def _run(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    alpha: float,
+) -> torch.Tensor:
+    if not (a.numel() and b.numel()):
+        out = a.new_zeros(a.shape[0], b.shape[1], dtype=out_dtype)
+        return out if bias is None else out.copy_(bias)
+    fields = _fields(a, b, scale_a, scale_b, bias, out_dtype)
+    return choose(ScaledMatmulCall, *fields).run(
+        laid_out(a, fields[8]),
+        laid_out(b, fields[9]),
+        laid_out(scale_a),
+        laid_out(scale_b),
+        None if bias is None else laid_out(bias),
+        alpha,
+    )
+
+
+def _fake(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return a.new_empty(a.shape[0], b.shape[1], dtype=rest[3])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """The gradient of the bias needs no input."""
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    if any(ctx.needs_input_grad[:4]):
+        raise RuntimeError(
+            "scaled_matmul: only the bias has a gradient; detach a, b, scale_a and scale_b"
+        )
+    return None, None, None, None, grad.sum(0, dtype=torch.float32), None, None
+
+
+_operator = define(
+    "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, "
+    "ScalarType out_dtype, float alpha) -> Tensor",
+    _run,
+    _fake,
+    _save,
+    _backward,
+)
