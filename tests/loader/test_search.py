@@ -125,6 +125,15 @@ def test_links_to_one_file_are_tried_once(name, tmp_path):
     assert list(rejections(caught.value)) == [tmp_path / files[0]]
 
 
+@pytest.mark.parametrize("damage", ["\0/lib{}.so,,", '"lib{}' + "x" * 2**18], ids=["NUL", "quote"])
+def test_a_damaged_wheel_does_not_hide_the_others(damage, name, tmp_path, monkeypatch):
+    install_wheel(tmp_path, "a")
+    (tmp_path / "a-1.0.dist-info" / "RECORD").write_text(damage.format(name))
+    install_wheel(tmp_path, "b", build(tmp_path / "b" / f"lib{name}.so"))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load_library(LibrarySpec(name)).found_via == "wheel"
+
+
 def test_the_running_environment_beats_the_activated_one(name, tmp_path, monkeypatch):
     for value, prefix in enumerate(["running", "activated"]):
         build(tmp_path / prefix / "lib" / f"lib{name}.so", value)

@@ -192,12 +192,10 @@ def _is_current(folder: Path) -> bool:
 
 
 def _recorded(record: Path, names: Names) -> list[str]:
-    try:
+    with suppress(OSError, csv.Error):  # A damaged wheel must not hide the others.
         text = record.read_text("utf-8", "surrogateescape")
-    except OSError:
-        return []
-    lowered = text.lower()
-    if not any(stem in lowered for stem in names.stems):  # Most wheels need no parsing.
-        return []
-    files = (row[0] for row in csv.reader(text.splitlines()) if row)
-    return newest_first(file for file in files if names.may_match(file.rpartition("/")[2]))
+        lowered = text.lower()
+        if any(stem in lowered for stem in names.stems):  # Most wheels need no parsing.
+            files = (row[0] for row in csv.reader(text.splitlines()) if row and "\0" not in row[0])
+            return newest_first(file for file in files if names.may_match(file.rpartition("/")[2]))
+    return []
