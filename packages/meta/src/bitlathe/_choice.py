@@ -61,7 +61,9 @@ def use(name: str) -> Iterator[None]:
 
     Operations that the backend does not offer are chosen as they would be outside the block.
     """
-    ready_backend(name)
+    entry = registry().entries.get(name) if isinstance(name, str) else None
+    if entry is None or entry.failure or not entry.must_wait():
+        ready_backend(name)
     outer = _thread.bound
     _thread.bound = (name, *outer)
     try:

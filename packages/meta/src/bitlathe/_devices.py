@@ -29,9 +29,9 @@ def is_tracing() -> bool:
     )
 
 
-def is_capturing(device: torch.device) -> bool:
+def is_capturing(device_type: str) -> bool:
     """Whether the device's current stream is recording a graph."""
-    module = getattr(torch, device.type, None)
+    module = getattr(torch, device_type, None)
     started = getattr(module, "is_initialized", lambda: False)
     capturing = getattr(module, "is_current_stream_capturing", lambda: False)
     return bool(started() and capturing())
@@ -45,6 +45,8 @@ def run_plainly(function: Callable[[], T]) -> T:
         stack.enter_context(torch._C.DisableTorchFunction())
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(_disable_current_modes())
+        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+        torch._C._set_tracing_state(None)
         stack.enter_context(torch._C._DisableFuncTorch())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

@@ -15,7 +15,7 @@ import torch
 from bitlathe._devices import is_capturing, is_present, is_tracing, run_plainly
 from bitlathe._hints import HINTS
 from bitlathe._reference import ReferenceBackend
-from bitlathe_core.contract import CONTRACT_VERSION, Backend
+from bitlathe_core.contract import CONTRACT_VERSION, Backend, Call
 from bitlathe_core.errors import BackendAbsent, NoBackendError
 
 if TYPE_CHECKING:
@@ -46,9 +46,10 @@ class Entry:
         self.backend: Backend | None = None
         self.failure: Status | None = None
         self.error: BaseException | None = None
-        self._probed = False
+        self.probed = False
+        self.tested: dict[str, int] = {}
+        """For each device type on which it passed its self-test, how many calls that took."""
         self._starting = False
-        self._tested: set[str] = set()
         self._lock = threading.RLock()
 
     def fail(self, state: State, reason: str, error: BaseException | None = None) -> Entry:
@@ -62,11 +63,16 @@ class Entry:
             return self.name == ReferenceBackend.name or device.type in self.backend.devices
         return self.name not in HINTS or device.type in HINTS[self.name].devices
 
+    def must_wait(self) -> bool:
+        """Whether starting it now would be recorded by a tracer, or break a graph capture."""
+        devices = self.backend.devices if self.backend else ()
+        return is_tracing() or any(map(is_capturing, devices))
+
     def start(self, device: torch.device) -> bool:
         """Probes and self-tests the backend, once. Returns false if that has to wait."""
-        if self.failure or self.name == ReferenceBackend.name or device.type in self._tested:
+        if self.failure or self.name == ReferenceBackend.name or device.type in self.tested:
             return True
-        if is_tracing() or is_capturing(device):
+        if self.must_wait():
             return False
         with self._lock:
             if self._starting:  # its own self-test led back here, through an override
@@ -82,7 +88,7 @@ class Entry:
                 present = [kind for kind in self.backend.devices if is_present(kind)]
                 for kind in present:
                     self._start(torch.device(kind))
-                if not present and not self._tested and not self.failure:
+                if not present and not self.tested and not self.failure:
                     devices = " or ".join(self.backend.devices)
                     return Status(self.name, "absent", f"torch sees no {devices} device")
         return self.failure or Status(self.name, "ready", "")
@@ -92,18 +98,18 @@ class Entry:
         from bitlathe_core import LibraryNotFound
 
         backend = self.backend
-        if backend is None or self.failure:
+        if backend is None or self.failure or self._starting:
             return
         step, began = "its probe", time.perf_counter()
         self._starting = True
         try:
-            if not self._probed:
+            if not self.probed:
+                log(f"probing {self.name}")
                 run_plainly(backend.probe)
-                self._probed = True
-            if device is not None and device.type not in self._tested:
+                self.probed = True
+            if device is not None and device.type not in self.tested:
                 step = f"its self-test on {device}"
-                run_plainly(lambda: self_test(backend, device))
-                self._tested.add(device.type)
+                self.tested[device.type] = run_plainly(lambda: self_test(backend, device))
                 log(f"{self.name} is ready on {device} in {time.perf_counter() - began:.3f} s")
         except BackendAbsent as error:
             self.fail("absent", str(error), error)
@@ -122,12 +128,15 @@ class Registry:
         self.preferred = os.environ.get("BITLATHE_BACKEND", "").strip() or None
         listed = os.environ.get("BITLATHE_DISABLE", "").split(",")
         disabled = [name.strip() for name in listed if name.strip()]
-        self.entries = {entry.name: entry for entry in sorted(_discover(disabled), key=_rank)}
+        self.problems: list[str] = []
+        """What is amiss outside any one backend."""
+        found = _discover(_entry_points(self.problems), disabled)
+        self.entries = {entry.name: entry for entry in sorted(found, key=_rank)}
         """From the highest priority to the lowest."""
         named = [("BITLATHE_BACKEND", self.preferred)]
         named += [("BITLATHE_DISABLE", name) for name in disabled]
-        self.problems = [
-            f"{variable} is partly or wholly ignored: {self.unknown(name)}"
+        self.problems += [
+            f"{variable} has a name that is ignored: {self.unknown(name)}"
             for variable, name in named
             if name and name not in self.entries
         ]
@@ -180,13 +189,27 @@ def _rank(entry: Entry) -> tuple[bool, float, str]:
     return entry.name == ReferenceBackend.name, -priority, entry.name
 
 
-def _discover(disabled: list[str]) -> list[Entry]:
-    from importlib.metadata import entry_points
+def _entry_points(problems: list[str]) -> list[tuple[EntryPoint, str]]:
+    """Each with its package. With `metadata.entry_points`, one damaged package would hide all."""
+    from importlib.metadata import distributions
 
+    found: dict[str, list[tuple[EntryPoint, str]]] = {}
+    for package in distributions():
+        try:
+            if points := package.entry_points.select(group=ENTRY_POINT_GROUP):
+                source = f"{package.name} {package.version}"
+                # Of two copies of a package, `import` takes the first too.
+                found.setdefault(package.name, [(point, source) for point in points])
+        except Exception as error:
+            where = getattr(package, "_path", package)
+            problems.append(f"bitlathe cannot read {where}: {describe_error(error)}")
+    return [point for points in found.values() for point in points]
+
+
+def _discover(points: list[tuple[EntryPoint, str]], disabled: list[str]) -> list[Entry]:
     entries = {ReferenceBackend.name: Entry(ReferenceBackend.name, "bitlathe")}
     entries[ReferenceBackend.name].backend = ReferenceBackend()
-    for point in entry_points(group=ENTRY_POINT_GROUP):
-        source = f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+    for point, source in points:
         if first := entries.get(point.name):
             rival = entries[f"{point.name} ({source})"] = Entry(f"{point.name} ({source})", source)
             rival.fail("broken", f"{first.source} already has that name; uninstall one of the two")
@@ -235,6 +258,10 @@ def _fault(kind: object, name: str) -> str | None:
         value = getattr(kind, field, None)
         if not (isinstance(value, tuple) and all(isinstance(item, str) for item in value)):
             return f"has {field} = {value!r}, not a tuple of strings"
+    known = [call.operation for call in Call.__subclasses__()]
+    for operation in kind.operations:
+        if operation not in known:
+            return f"offers {operation!r}; this bitlathe's operations are {', '.join(known)}"
     if not isinstance(priority := getattr(kind, "priority", None), int):
         return f"has priority = {priority!r}, not an integer"
     return None

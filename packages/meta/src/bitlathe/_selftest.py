@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,13 +19,16 @@ from bitlathe_core.contract import (
     EmbeddingCall,
     Kernel,
     LinearCall,
+    MatmulCall,
+    MulCall,
     Parts,
+    ScaledMatmulCall,
+    Scheme,
 )
 from bitlathe_core.errors import BitlatheError
 from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo, pack_codes
 
-N, K = 64, 256
-MANY_ROWS = 40
+M, N, K = 32, 64, 256
 
 AnyCall = TypeVar("AnyCall", bound=Call)
 
@@ -34,101 +37,129 @@ class WrongResult(BitlatheError):
     """A kernel failed the self-test."""
 
 
-def self_test(backend: Backend, device: torch.device) -> None:
-    """Raises if a kernel fails. Calls that the backend refuses are left out."""
+def self_test(backend: Backend, device: torch.device) -> int:
+    """Raises if a kernel fails, and returns how many calls ran. Refused calls are left out."""
+    test = _SelfTest(backend, torch.empty(0, device=device).device)
     for bits in range(1, 9):
-        _test_width(backend, device, bits)
+        test.linear(bits, rows=1, exact=False)
+        test.linear(bits, rows=M, exact=False)
+        test.linear(bits, rows=M if bits % 2 else 1, exact=True)
+        test.embedding(bits)
+        test.dequantize(bits)
+    test.matmul()
+    test.scaled_matmul("int8", torch.int8, 127)
+    test.scaled_matmul("fp8", torch.float8_e4m3fn, 448)
+    test.mul()
+    return test.calls
 
 
-def _test_width(backend: Backend, device: torch.device, bits: int) -> None:
-    weights = _Weights(device)
+class _SelfTest:
+    """Expected values are computed on the CPU, from so few bits that float32 holds each sum."""
 
-    def variants() -> Iterator[tuple[torch.dtype, WeightInfo]]:
-        scale_dtypes = (torch.float16, torch.bfloat16, torch.float32)
-        for group, scales, dtype in product((64, 32, 128, None), scale_dtypes, FLOAT_DTYPES):
-            yield dtype, WeightInfo(N, K, bits, group, scales)
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self.backend, self.device, self.calls = backend, device, 0
+        index = torch.arange(N * K, device="cpu").view(N, K)
+        self.bytes = (index * (index + 12_345) % 65_521).to(torch.uint8)
+        self.bytes[0], self.bytes[1] = 255, 0
+        self.signs = (self.bytes % 3).float().roll(-1, 0) - 1
+        self.signs[0] = 1
+        self.bias = self.bytes[2, :N].float() / 4 - 32
+        self._weights: dict[tuple[WeightInfo, str], tuple[Parts, torch.Tensor]] = {}
 
-    shapes = [(1, False), (MANY_ROWS, False)] + [(1, True), (MANY_ROWS, True)] * (bits in (4, 8))
-    for rows, exact in shapes:
-        linears = (LinearCall(device, dtype, rows, info, exact) for dtype, info in variants())
-        for linear, kernel in _first_accepted(backend, linears):
-            parts, w = weights.get(linear.weight, kernel)
-            x, bias = (_pattern(rows, K, 3) - 1) * 0.375, _pattern(1, N, 64)[0] - 32
-            x[0] = 0.375
-            got = kernel.run(x.to(device, linear.dtype), parts, bias.to(device, linear.dtype))
-            _compare(linear, kernel, got, x @ w.T + bias, linear.dtype)
+    def linear(self, bits: int, rows: int, exact: bool) -> None:
+        calls = (LinearCall(self.device, dtype, rows, w, exact) for dtype, w in _variants(bits))
+        for call, kernel in self._first_accepted(calls):
+            (parts, w), x = self._weight(call.weight, kernel), self.signs[:rows] * 0.375
+            got = kernel.run(self._put(x, call.dtype), parts, self._put(self.bias, call.dtype))
+            self._compare(call, kernel, got, x @ w.T + self.bias)
 
-    embeddings = (EmbeddingCall(device, *variant) for variant in variants())
-    for embedding, kernel in _first_accepted(backend, embeddings):
-        parts, w = weights.get(embedding.weight, kernel)
-        indices = torch.tensor([N - 1, 0, 17, 17], device="cpu")
-        got = kernel.run(indices.to(device), parts)
-        _compare(embedding, kernel, got, w[indices], embedding.dtype)
+    def embedding(self, bits: int) -> None:
+        calls = (EmbeddingCall(self.device, *variant) for variant in _variants(bits))
+        for call, kernel in self._first_accepted(calls):
+            parts, w = self._weight(call.weight, kernel)
+            indices = torch.tensor([N - 1, 0, 17, 17], device="cpu")
+            self._compare(call, kernel, kernel.run(indices.to(self.device), parts), w[indices])
 
-    dequantizes = (DequantizeCall(device, *variant) for variant in variants())
-    for dequantize, kernel in _first_accepted(backend, dequantizes):
-        parts, w = weights.get(dequantize.weight, kernel)
-        _compare(dequantize, kernel, kernel.run(parts), w, dequantize.dtype)
+    def dequantize(self, bits: int) -> None:
+        calls = (DequantizeCall(self.device, *variant) for variant in _variants(bits))
+        for call, kernel in self._first_accepted(calls):
+            parts, w = self._weight(call.weight, kernel)
+            self._compare(call, kernel, kernel.run(parts), w)
 
+    def matmul(self) -> None:
+        calls = (
+            MatmulCall(self.device, dtype, None, M, N, K, False, transposed, has_bias, None)
+            for has_bias, transposed, dtype in product((True, False), (True, False), FLOAT_DTYPES)
+        )
+        for call, kernel in self._first_accepted(calls):
+            a, b = self.signs[:M] / 2, self.bytes.float().T
+            b_in = self._put(b if call.b_transposed else b.contiguous(), call.dtype)
+            bias = self._put(self.bias, call.dtype) if call.has_bias else None
+            got = kernel.run(self._put(a, call.dtype), b_in, bias)
+            self._compare(call, kernel, got, a @ b + self.bias * call.has_bias)
 
-def _first_accepted(backend: Backend, calls: Iterable[AnyCall]) -> list[tuple[AnyCall, Kernel]]:
-    """The first of these calls, all of one operation, that the backend takes. None or one."""
-    for call in calls:
-        if call.operation not in backend.operations:
-            break
-        if isinstance(kernel := backend.select(call), Kernel):
-            return [(call, kernel)]
-    return []
+    def scaled_matmul(self, scheme: Scheme, dtype: torch.dtype, largest: int) -> None:
+        form = scheme, dtype, dtype, M, N, K, False, True, (1, 1), (1, 1), None
+        calls = (ScaledMatmulCall(self.device, out_dtype, *form) for out_dtype in FLOAT_DTYPES)
+        for call, kernel in self._first_accepted(calls):
+            a, b = self.signs[:M] * largest, self.signs.T * largest
+            scale = torch.full((1, 1), 2.0**-6, dtype=torch.float32, device=self.device)
+            got = kernel.run(self._put(a, dtype), self._put(b, dtype), scale, scale / 4, None, 0.5)
+            self._compare(call, kernel, got, a @ b * 2.0**-15)
 
+    def mul(self) -> None:
+        calls = (MulCall(self.device, dtype, dtype, dtype) for dtype in FLOAT_DTYPES)
+        for call, kernel in self._first_accepted(calls):
+            a, b = self.bytes[:7, :N].float(), self.bias
+            got = kernel.run(self._put(a, call.dtype), self._put(b, call.dtype))
+            self._compare(call, kernel, got, a * b)
 
-class _Weights:
-    """Test weights, each packed once per layout."""
+    def _first_accepted(self, calls: Iterable[AnyCall]) -> Iterator[tuple[AnyCall, Kernel]]:
+        for call in calls:
+            if call.operation not in self.backend.operations:
+                return
+            if isinstance(kernel := self.backend.select(call), Kernel):
+                self.calls += 1
+                yield call, kernel
+                return
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._made: dict[tuple[WeightInfo, str], tuple[Parts, torch.Tensor]] = {}
+    def _put(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype, copy=True).to(self.device)
 
-    def get(self, info: WeightInfo, kernel: Kernel) -> tuple[Parts, torch.Tensor]:
-        """The weight in the kernel's layout, and its values."""
+    def _weight(self, info: WeightInfo, kernel: Kernel) -> tuple[Parts, torch.Tensor]:
+        """A weight in the kernel's layout, and its values."""
         key = info, kernel.layout.name
-        if key not in self._made:
-            top = 2**info.bits - 1
-            codes = _pattern(info.n, info.k, 257).clamp_max(255).div(2 ** (8 - info.bits)).floor()
-            codes[0], codes[1] = top, 0
-            scales = (_pattern(info.n, info.groups, 7) - 2) * 2.0 ** (2 - info.bits)
-            scales[0] = 2.0 ** (4 - info.bits)
-            offsets = -scales * 2 ** (info.bits - 1)
-            grouped = codes.view(info.n, info.groups, -1)
-            values = (grouped * scales[..., None] + offsets[..., None]).flatten(1)
+        if key not in self._weights:
+            codes = self.bytes >> (8 - info.bits)
+            scales = (self.bytes[:, : info.groups] % 8).float().sub(3) * 2.0 ** (2 - info.bits)
+            offsets = scales * -(2 ** (info.bits - 1))
+            values = codes.view(N, info.groups, -1) * scales[..., None] + offsets[..., None]
             stored = StoredWeight(
-                pack_codes(codes.to(torch.uint8), info.bits).to(self._device),
-                scales.to(self._device, info.scale_dtype),
-                offsets.to(self._device, info.scale_dtype),
+                pack_codes(codes, info.bits).to(self.device),
+                self._put(scales, info.scale_dtype),
+                self._put(offsets, info.scale_dtype),
             )
-            self._made[key] = kernel.layout.pack(stored, info), values
-        return self._made[key]
+            self._weights[key] = kernel.layout.pack(stored, info), values.view(N, K)
+        return self._weights[key]
+
+    def _compare(self, call: Any, kernel: Kernel, got: torch.Tensor, want: torch.Tensor) -> None:
+        if got.shape != want.shape or got.dtype != call.dtype:
+            raise WrongResult(
+                f"kernel {kernel.name} returned {got.dtype} {list(got.shape)} in place of "
+                f"{call.dtype} {list(want.shape)} for {call}"
+            )
+        values, size = got.cpu().float(), want.abs()
+        allowed = (size + size.mean()) * (2e-3 if call.dtype == torch.float32 else 1e-2)
+        right = (values - want).abs() <= allowed
+        if not right.all():
+            raise WrongResult(
+                f"kernel {kernel.name} returned {values[~right][0]:.6g} in place of "
+                f"{want[~right][0]:.6g} at {(~right).nonzero()[0].tolist()} for {call}"
+            )
 
 
-def _pattern(rows: int, columns: int, modulus: int) -> torch.Tensor:
-    """Scattered whole numbers below the modulus, in float64."""
-    index = torch.arange(rows * columns, device="cpu").view(rows, columns)
-    return (index * (index + 12_345) % 65_521 % modulus).double()
-
-
-def _compare(
-    call: Call, kernel: Kernel, got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype
-) -> None:
-    if got.shape != expected.shape or got.dtype != dtype:
-        raise WrongResult(
-            f"kernel {kernel.name} returned {got.dtype} {list(got.shape)} in place of {dtype} "
-            f"{list(expected.shape)} for {call}"
-        )
-    exact = getattr(call, "exact", True) and dtype == torch.float32
-    allowed = (1e-4 if exact else 2e-2) * (expected.abs() + expected.abs().mean())
-    values = got.cpu().double()
-    wrong = ~((values - expected).abs() <= allowed)
-    if wrong.any():
-        raise WrongResult(
-            f"kernel {kernel.name} returned {values[wrong][0]:.6g} in place of "
-            f"{expected[wrong][0]:.6g} at {wrong.nonzero()[0].tolist()} for {call}"
-        )
+def _variants(bits: int) -> Iterator[tuple[torch.dtype, WeightInfo]]:
+    """The dtypes of x and the kinds of weight to offer a backend, the commonest first."""
+    scale_dtypes = torch.float16, torch.bfloat16, torch.float32
+    for group, scales, dtype in product((64, 32, 128, None, 16), scale_dtypes, FLOAT_DTYPES):
+        yield dtype, WeightInfo(N, K, bits, group, scales)

@@ -1,0 +1,56 @@
+import sys
+import textwrap
+
+import pytest
+
+from bitlathe import _choice, _registry
+
+
+class Site:
+    """A folder of installed packages, and the only one in which backends are found."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.modules = []
+
+    def install(self, name, body="", *, preamble="", package=None, target="Plugin"):
+        """Installs a correct backend for `linear` on the CPU, with `body` added to its class."""
+        package = package or f"plugin_{name}"
+        self.modules.append(package)
+        source = "from choice.plugin import *\n{}\nclass Plugin(Correct):\n    name = {!r}\n{}"
+        body = textwrap.indent(textwrap.dedent(body), "    ")
+        (self.folder / f"{package}.py").write_text(
+            source.format(textwrap.dedent(preamble), name, body)
+        )
+        info = self.folder / f"{package}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(
+            f"[bitlathe.backends]\n{name} = {package}:{target}\n"
+        )
+
+    def backend(self, name):
+        return _registry.registry().entries[name].backend
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """Starts bitlathe's choice afresh, as in a new process that has no backend but `reference`."""
+    from importlib import metadata
+
+    for variable in ("BITLATHE_BACKEND", "BITLATHE_DISABLE", "BITLATHE_VERBOSE"):
+        monkeypatch.delenv(variable, raising=False)
+    site = Site(tmp_path)
+
+    def distributions():
+        return sorted(metadata.Distribution.discover(path=[str(tmp_path)]), key=lambda d: d.name)
+
+    monkeypatch.setattr(metadata, "distributions", distributions)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(_registry, "_registry", None)
+    monkeypatch.setattr(_choice, "_warned", set())
+    _choice._choose.cache_clear()
+    yield site
+    _choice._choose.cache_clear()
+    for module in site.modules:
+        sys.modules.pop(module, None)
