@@ -1,0 +1,143 @@
+"""The peers on a CPU, and facts about this one."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bitlathe._bench import ggml
+from bitlathe._bench.entrant import (
+    TILE,
+    Declined,
+    Entrant,
+    Missing,
+    Peer,
+    Problem,
+    raced_against,
+    random_tile,
+)
+from bitlathe_core.format import pack_codes
+
+FAMILIES = ("llama.cpp", "ik_llama.cpp", "onnxruntime", "torch")
+EXACT_FAMILIES = ("torch",)
+
+_SESSION_BYTES = 4 << 20
+
+
+def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
+    if exact:
+        return [Peer(family, "float32", range(1, 9), _torch_float32)]
+    if family == "torch":
+        return [Peer(family, "int4", [4], _torch_int4)]
+    if family == "onnxruntime":
+        if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            return Missing("pip install onnx onnxruntime")
+        return [
+            Peer(family, f"{bits}-bit", raced_against(bits), partial(_onnxruntime, bits))
+            for bits in (2, 4, 8)
+        ]
+    return ggml.peers(family, libraries.get(family))
+
+
+def description() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    name = model[1] if model else platform.processor() or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def cache_bytes() -> int:
+    """All last-level caches together, and at least 32 MiB, which stands in where Linux is not."""
+    sizes = {
+        (cache / "shared_cpu_list").read_text(): int((cache / "size").read_text().strip("K\n"))
+        for cache in Path("/sys/devices/system/cpu").glob("cpu*/cache/index3")
+        if (cache / "size").exists()
+    }
+    return max(32 << 20, sum(sizes.values()) << 10)
+
+
+def _torch_float32(problem: Problem) -> Entrant:
+    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0))
+    size = problem.n * problem.k * 4
+    weights = [problem.tiled(tile) for _ in range(problem.copies(size))]
+
+    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
+        x = x.float()
+        return [partial(torch.nn.functional.linear, x, w) for w in weights]
+
+    return Entrant(bind, tile, size, tolerance=1e-3)
+
+
+def _torch_int4(problem: Problem) -> Entrant:
+    if problem.n % 16:
+        raise Declined(f"N = {problem.n} is not a multiple of 16")
+    group = problem.nearest_group((32, 64, 128, 256))
+    codes, scales, values = random_tile(problem.k, 4, group)
+    packed = torch._convert_weight_to_int4pack_for_cpu(problem.tiled(codes.int()), 1)
+    scales = problem.tiled(scales).T.bfloat16()
+    scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+    size = packed.nbytes + scales_and_zeros.nbytes
+    weights = [
+        (packed.clone(), group, scales_and_zeros.clone()) for _ in range(problem.copies(size))
+    ]
+
+    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
+        x = x.bfloat16()  # the only dtype for which this kernel is vectorized
+        return [partial(torch._weight_int4pack_mm_for_cpu, x, *weight) for weight in weights]
+
+    return Entrant(bind, values, size, tolerance=0.05)
+
+
+def _onnxruntime(bits: int, problem: Problem) -> Entrant:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    n, k = problem.n, problem.k
+    group = problem.nearest_group((16, 32, 64, 128, 256))
+    codes, scales, values = random_tile(k, bits, group)
+    parts = {
+        "codes": problem.tiled(pack_codes(codes, bits)).reshape(n, k // group, -1).numpy(),
+        "scales": problem.tiled(scales).numpy(),
+    }
+    size = sum(part.nbytes for part in parts.values())
+    # Each session has threads of its own, so small weights share one.
+    layers = range(min(problem.copies(size), 64, -(-_SESSION_BYTES // size)))
+    attributes = {"K": k, "N": n, "bits": bits, "block_size": group, "accuracy_level": 4}  # int8
+    nodes = [
+        helper.make_node(
+            "MatMulNBits", ["x", f"codes{i}", f"scales{i}"], [f"y{i}"], domain="com.microsoft"
+        )
+        for i in layers
+    ]
+    for node in nodes:
+        node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+    graph = helper.make_graph(
+        nodes,
+        "linear",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", k])],
+        [helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, ["rows", n]) for i in layers],
+        [numpy_helper.from_array(parts[name], f"{name}{i}") for name in parts for i in layers],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # An idle session would otherwise spin on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    sessions = [
+        onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        for _ in range(-(-problem.copies(size) // len(layers)))
+    ]
+
+    def bind(x: torch.Tensor) -> list[partial[object]]:
+        feed = {"x": x.float().numpy()}
+        return [partial(lambda s: s.run(None, feed)[-1], session) for session in sessions]
+
+    return Entrant(bind, values, size, tolerance=0.05, products_per_call=len(layers))
