@@ -245,6 +245,19 @@ def test_nothing_is_probed_or_settled_during_tracing(site, trace):
     assert choose_linear() == "good_linear"
 
 
+def test_asking_for_the_states_leaves_no_trace(site):
+    site.install("good")
+    nodes = []
+
+    def function(x):
+        assert status("good").state == "ready"
+        nodes.extend(torch._C._get_tracing_state().graph().nodes())
+        return x + 1
+
+    trace_with_jit(function)
+    assert not nodes
+
+
 def test_nothing_is_probed_or_settled_during_graph_capture(site, monkeypatch):
     site.install("good")
     with monkeypatch.context() as capture:

@@ -9,6 +9,7 @@ import torch
 
 import bitlathe
 from bitlathe._choice import choose
+from bitlathe._linear import embedding
 from bitlathe._registry import ready_backend
 from bitlathe_core.contract import Backend, Kernel
 from bitlathe_core.format import FLOAT_DTYPES, unpack_codes
@@ -74,8 +75,6 @@ class Public(Backend):
         return bitlathe.linear(x, w, every_other(bias), exact=call.exact)
 
     def embedding(self, call, indices, parts):
-        from bitlathe._linear import embedding
-
         w, columns = self.weight(call, parts)
         return embedding(every_other(indices), w, call.dtype)[:, columns].contiguous()
 

@@ -24,7 +24,7 @@ def is_present(device_type: str) -> bool:
 def is_tracing() -> bool:
     """Whether this thread's operators are being recorded or faked."""
     keys = torch._C._TorchDispatchModeKey
-    return bool(torch.jit.is_tracing()) or any(
+    return torch._C._is_tracing() or any(
         torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)
     )
 
@@ -45,8 +45,10 @@ def run_plainly(function: Callable[[], T]) -> T:
         stack.enter_context(torch._C.DisableTorchFunction())
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(_disable_current_modes())
-        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-        torch._C._set_tracing_state(None)
+        if (tracer := torch._C._get_tracing_state()) is not None:
+            set_tracer = torch._C._set_tracing_state  # type: ignore[attr-defined]
+            stack.callback(set_tracer, tracer)
+            set_tracer(None)
         stack.enter_context(torch._C._DisableFuncTorch())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

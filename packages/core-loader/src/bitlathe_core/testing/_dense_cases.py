@@ -30,7 +30,7 @@ SHAPES = (
     *((16, 16, 32), (32, 64, 256), (128, 128, 128), (144, 48, 1024)),
 )
 """[M, N, K]. K is even, as nvfp4 needs."""
-LAYOUTS = tuple(product((False, True), repeat=2))
+LAYOUTS = tuple(product((False, True), (False, True)))
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 E2M1 = torch.float4_e2m1fn_x2
@@ -153,8 +153,9 @@ def _minifloat(data: Array, exponent_bits: int, mantissa_bits: int) -> Array:
     data = data.astype(np.int64)
     exponent = data >> mantissa_bits & 2**exponent_bits - 1
     mantissa = (data & 2**mantissa_bits - 1) / 2**mantissa_bits + (exponent > 0)
-    size = mantissa * 2.0 ** (np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
-    return np.where(data >> exponent_bits + mantissa_bits, -size, size)
+    size: Array = mantissa * 2.0 ** (np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
+    size[data >> exponent_bits + mantissa_bits == 1] *= -1
+    return size
 
 
 def _random_bytes(

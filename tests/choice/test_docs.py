@@ -1,0 +1,56 @@
+"""The code in the docs, as it stands there."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from choice.helpers import python
+
+import bitlathe
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """The folders of the example backend's source, and of its installed package."""
+    source, installed = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
+    page = (DOCS / "writing-a-backend.md").read_text(encoding="utf-8")
+    for name, text in re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)^```", page, re.M | re.S):
+        (source / name).write_text(text)
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--target", installed
+    python("-m", "pip", "install", *options, source)
+    (source / "bitlathe_tiny.py").unlink()
+    return source, installed
+
+
+def test_a_third_party_backend_is_chosen(tiny):
+    script = """
+import torch, bitlathe
+x = torch.randn(5, 100)
+for bits in (8, 4):
+    w = bitlathe.quantize_weight(torch.randn(7, 100), bits=bits)
+    expected = x @ w.dequantize().T
+    torch.testing.assert_close(bitlathe.linear(x, w, exact=True), expected, rtol=1e-4, atol=1e-4)
+    why = bitlathe.explain(bitlathe.linear, x, w)
+    print(why.backend, why.declined)
+"""
+    lines = python("-W", "error", "-c", script, path=[tiny[1]]).stdout.splitlines()
+    assert lines == ["tiny {}", "cpu {'tiny': '4 bits; it has a kernel for 8'}"]
+
+
+def test_a_third_party_backend_passes_the_conformance_suite(tiny):
+    source, installed = tiny
+    done = python("-m", "pytest", "-q", source / "test_tiny.py", path=[installed])
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 300
+
+
+def test_the_examples_of_the_operators_run():
+    page = (DOCS / "operators.md").read_text(encoding="utf-8")
+    examples = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
+    assert examples
+    for example in examples:
+        names = {"torch": torch, "bitlathe": bitlathe}
+        exec(example, names)
+        assert names["y"].shape == (8, 512)
