@@ -5,8 +5,8 @@
 
 namespace bitlathe::cpu {
 
-constexpr int kMaxPanels = 4;     // that a kernel multiplies at once
-constexpr int kMaxBandRows = 6;   // likewise
+constexpr int kMaxPanels = 4;         // that a kernel multiplies at once
+constexpr int kMaxBandRows = 6;       // likewise
 constexpr int kTileBytes = 24 << 10;  // fits in L1, beside the activations that stream past it
 
 // A stretch of inputs of the panels that a kernel multiplies at once.
@@ -53,7 +53,7 @@ struct Method {
 // Finished sums of one panel, and where they go.
 struct Output {
   const float* sums;
-  int64_t sums_stride;  // in floats
+  int64_t sums_stride;    // in floats
   const std::byte* bias;  // or null
   std::byte* out;
   int64_t out_stride;  // in bytes

@@ -16,9 +16,13 @@
 #include <type_traits>
 #include <utility>
 
-// This header is compiled for several instruction sets. Were a function left out of line, the
-// linker could hand its AVX-512 copy to a processor that has none.
-#define BITLATHE_INLINE [[gnu::always_inline]] inline
+// Kernels are marked `flatten`, because one call left in a loop sends its sums through memory, at a
+// quarter of the speed. Clang's `flatten` goes one level deep; GCC's stops at an `always_inline`.
+#ifdef __clang__
+#define BITLATHE_INLINE [[gnu::always_inline, gnu::flatten]] inline
+#else
+#define BITLATHE_INLINE inline
+#endif
 
 namespace bitlathe::cpu {
 
@@ -30,16 +34,24 @@ constexpr int kLineBytes = 64;
 
 enum class Dtype { float32, bfloat16, float16 };
 
-BITLATHE_INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+// The functions here are static, because they are compiled for several instruction sets. The linker
+// could otherwise hand an AVX-512 copy to a processor that has none.
 
-BITLATHE_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+BITLATHE_INLINE static constexpr int size_of(Dtype dtype) {
+  return dtype == Dtype::float32 ? 4 : 2;
+}
 
-// Calls body(0) to body(Count - 1), each index a compile-time constant.
+BITLATHE_INLINE static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class Body, int... I>
+BITLATHE_INLINE static constexpr void call_each(Body body, std::integer_sequence<int, I...>) {
+  (body(std::integral_constant<int, I>{}), ...);
+}
+
+// Inlines body(0) to body(Count - 1), each index a compile-time constant.
 template <int Count, class Body>
-BITLATHE_INLINE constexpr void unroll(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, Count>{});
+BITLATHE_INLINE static constexpr void unroll(Body body) {
+  call_each(body, std::make_integer_sequence<int, Count>{});
 }
 
 // The sizes of one weight.
@@ -76,7 +88,7 @@ consteval Piece piece_of(int bits, int step, int bit) {
 
 // One step of a block, a code to a byte. line(i) gives line i as a 32-bit word or a vector of them.
 template <int Bits, int Step, int Bit = 0, class Line>
-BITLATHE_INLINE auto read_step(Line line) {
+BITLATHE_INLINE static auto read_step(Line line) {
   constexpr Piece piece = piece_of(Bits, Step, Bit);
   constexpr uint32_t mask = 0x01010101u * (((1u << piece.width) - 1) << Bit);
   const auto part = (line(piece.line) >> (piece.shift - Bit)) & mask;
@@ -89,7 +101,7 @@ BITLATHE_INLINE auto read_step(Line line) {
 
 // The inverse of read_step for one output, into lines that start as zero.
 template <int Bits, int Step, int Bit = 0>
-BITLATHE_INLINE void write_step(uint32_t codes, uint32_t* lines) {
+BITLATHE_INLINE static void write_step(uint32_t codes, uint32_t* lines) {
   constexpr Piece piece = piece_of(Bits, Step, Bit);
   constexpr uint32_t mask = 0x01010101u * (((1u << piece.width) - 1) << Bit);
   lines[piece.line] |= (codes & mask) << (piece.shift - Bit);

@@ -6,11 +6,10 @@
 #include "plan.h"
 
 namespace bitlathe::cpu {
-int64_t knob(const char* name, int64_t fallback);
 namespace {
 
 // How far a lone band prefetches ahead of itself: about what memory delivers within its latency.
-const int64_t kPrefetchBytes = knob("AHEAD", 2 << 10);
+constexpr int64_t kPrefetchBytes = 2 << 10;
 
 struct alignas(kLineBytes) Line {
   std::byte bytes[kLineBytes];
@@ -21,7 +20,11 @@ class Slab {
  public:
   Slab(const Operator& op, const Method& method, const Plan& plan, const LinearArguments& arguments,
        std::byte* records)
-      : op_(op), layout_(op.layout), method_(method), plan_(plan), args_(arguments),
+      : op_(op),
+        layout_(op.layout),
+        method_(method),
+        plan_(plan),
+        args_(arguments),
         records_(records) {}
 
   void run() const {

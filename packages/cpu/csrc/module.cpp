@@ -74,6 +74,8 @@ void bind_operator(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // cached kernels live as long as the process
+
   m.def("instruction_sets", [] {
     nb::dict supported;
     for (const InstructionSet& set : instruction_sets()) supported[set.name] = set.supported;
@@ -97,6 +99,8 @@ NB_MODULE(_native, m) {
       NoGil());
   m.def(
       "spin_dots",
-      [](const Threads& threads, const char* isa) { return spin_dots(threads, kernels_named(isa)); },
+      [](const Threads& threads, const char* isa) {
+        return spin_dots(threads, kernels_named(isa));
+      },
       NoGil());
 }

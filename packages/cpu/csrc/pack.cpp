@@ -43,7 +43,7 @@ void copy(std::byte* to, const std::byte* from, int64_t bytes) {
 }
 
 template <int Bits>
-void pack_row(const std::byte* row, int64_t row_bytes, std::byte* lane) {
+[[gnu::flatten]] void pack_row(const std::byte* row, int64_t row_bytes, std::byte* lane) {
   for (int64_t at = 0; at < row_bytes; at += Stream<Bits>::kBytes, lane += Bits * kLineBytes) {
     Stream<Bits> stream;
     copy<Stream<Bits>::kBytes>(stream.bytes, row + at, row_bytes - at);
@@ -54,7 +54,7 @@ void pack_row(const std::byte* row, int64_t row_bytes, std::byte* lane) {
 }
 
 template <int Bits>
-void unpack_row(const std::byte* lane, std::byte* row, int64_t row_bytes) {
+[[gnu::flatten]] void unpack_row(const std::byte* lane, std::byte* row, int64_t row_bytes) {
   for (int64_t at = 0; at < row_bytes; at += Stream<Bits>::kBytes, lane += Bits * kLineBytes) {
     uint32_t lines[Bits];
     for (int i = 0; i < Bits; ++i) std::memcpy(&lines[i], lane + i * kLineBytes, 4);

@@ -14,6 +14,7 @@ struct Stored {
 };
 
 void pack(const Layout& layout, const Stored& from, std::byte* weight, const Threads& threads);
-void unpack(const Layout& layout, const std::byte* weight, const Stored& to, const Threads& threads);
+void unpack(const Layout& layout, const std::byte* weight, const Stored& to,
+            const Threads& threads);
 
 }  // namespace bitlathe::cpu

@@ -1,18 +1,13 @@
 #include "plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace bitlathe::cpu {
-int64_t knob(const char* name, int64_t fallback) { auto v = getenv(name); return v ? atoll(v) : fallback; }
 namespace {
 
-const int64_t kSlabBytes = knob("SLAB", 8 << 20);
-const int64_t kBlockBytes = knob("BLOCK", 256 << 10);
-const int64_t kMinBlockRows = knob("MINROWS", 96);       // fewer would not repay unpacking a tile again
-const int64_t kBandsToExpand = knob("EXPAND", 3);       // fewer are faster unpacking for themselves
-const int64_t kChunkCodeBytes = knob("CHUNK", 4 << 10);  // per panel, where bands share packed codes
-const int64_t kTile = knob("TILE", 100000);
+constexpr int64_t kSlabBytes = 8 << 20;
+constexpr int64_t kBandsToExpand = 3;          // fewer are faster unpacking for themselves
+constexpr int64_t kChunkCodeBytes = 8 << 10;   // per panel, where bands share packed codes
 constexpr int64_t kWorkerProducts = 32 << 10;  // less work than this is not worth a thread
 constexpr int64_t kUnitsPerWorker = 4;
 
@@ -29,7 +24,7 @@ Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads
   band_rows = expands ? method.band_rows : even_part(rows, method.band_rows, 1);
 
   const int64_t shared_inputs = kChunkCodeBytes * 8 / (kPanelOutputs * layout.bits);
-  const int64_t most_inputs = expands            ? std::min<int64_t>(kTile, method.tile_inputs)
+  const int64_t most_inputs = expands            ? method.tile_inputs
                               : rows > band_rows ? shared_inputs
                                                  : layout.padded_k;
   chunk_inputs = even_part(layout.padded_k, most_inputs, method.turn);
@@ -40,9 +35,8 @@ Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads
   const int64_t products = layout.n * layout.k * std::min<int64_t>(rows, 1024);
   workers = std::clamp<int64_t>(products / kWorkerProducts, 1, threads);
   block_units = ceil_div(layout.panels, method.panels);
-  const int64_t for_cache = std::clamp<int64_t>(kBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
   const int64_t for_threads = slab_rows / ceil_div(workers * kUnitsPerWorker, block_units);
-  block_rows = even_part(slab_rows, std::min(for_cache, for_threads), band_rows);
+  block_rows = even_part(slab_rows, std::min<int64_t>(kMaxBlockRows, for_threads), band_rows);
 }
 
 const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact) {

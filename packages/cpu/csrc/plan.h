@@ -5,10 +5,10 @@
 
 namespace bitlathe::cpu {
 
-constexpr int kMaxBlockRows = 192;
+constexpr int kMaxBlockRows = 192;  // enough that unpacking a tile for each block costs 1 or 2%
 
 // Rows are cut three times over. A slab is prepared at once, and bounds the scratch memory. A block
-// of a slab stays in L2 while panels stream past it. A band of a block stays in registers.
+// of a slab stays in cache while panels stream past it. A band of a block stays in registers.
 // A unit of work is one block times the panels that a kernel takes at once.
 struct Plan {
   Plan(const Layout& layout, const Method& method, int64_t rows, int threads);

@@ -40,7 +40,8 @@ class Prefetcher {
 };
 
 template <class Isa, int Rows>
-BITLATHE_INLINE void add_to_band(const Band& band, const typename Isa::Floats (*sums)[kColumns<Isa>]) {
+BITLATHE_INLINE void add_to_band(const Band& band,
+                                 const typename Isa::Floats (*sums)[kColumns<Isa>]) {
   auto* totals = reinterpret_cast<typename Isa::Floats(*)[kColumns<Isa>]>(band.sums);
   unroll<Rows>([&](int r) { unroll<kColumns<Isa>>([&](int c) { totals[r][c] += sums[r][c]; }); });
 }
@@ -67,7 +68,8 @@ class ChunkReader {
       return {load_floats<Isa>(scales, dtype),
               load_floats<Isa>(scales + kPanelOutputs * size_of(dtype), dtype)};
     };
-    if (chunk_.factor_dtype == Dtype::float16) [[likely]] return read(Dtype::float16);
+    if (chunk_.factor_dtype == Dtype::float16) [[likely]]
+      return read(Dtype::float16);
     return read(chunk_.factor_dtype);
   }
 

@@ -18,8 +18,8 @@ struct Exact {
     float values[kSpan];
   };
 
-  static void prepare(const std::byte* row, Dtype dtype, int64_t k, std::byte* records,
-                      int64_t count, int64_t stride) {
+  [[gnu::flatten]] static void prepare(const std::byte* row, Dtype dtype, int64_t k,
+                                       std::byte* records, int64_t count, int64_t stride) {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t at = i * kSpan < k ? i * kSpan : k;
       read_values<Isa, kSpan>(row + at * size_of(dtype), dtype, k - at,
@@ -67,7 +67,8 @@ struct Exact {
       for (int span = 0; span < kBlockInputs / kSpan; ++span, x += Rows, weights += kSpan) {
         unroll<kSpan>([&](int i) {
           unroll<Rows>([&](int r) {
-            unroll<kCols>([&](int c) { partial[i % kWays][r][c] += weights[i][c] * x[r].values[i]; });
+            unroll<kCols>(
+                [&](int c) { partial[i % kWays][r][c] += weights[i][c] * x[r].values[i]; });
           });
         });
       }

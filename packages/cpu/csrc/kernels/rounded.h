@@ -125,7 +125,8 @@ struct Rounded {
         Ints dots[Rows][kCols];
         unroll<S::kRuns>([&](auto run) {
           if constexpr (kShortRuns) {
-            unroll<Rows>([&](int r) { add_run<span * S::kSteps, run, 1>(source, x + r, dots + r); });
+            unroll<Rows>(
+                [&](int r) { add_run<span * S::kSteps, run, 1>(source, x + r, dots + r); });
           } else {
             add_run<span * S::kSteps, run, Rows>(source, x, dots);
           }

@@ -123,8 +123,8 @@ BITLATHE_INLINE void round_span(const Quad::Floats* steps, typename S::Record& r
 }
 
 template <class Isa, int Bits, int Span>
-void round_row(const std::byte* row, Dtype dtype, int64_t k, std::byte* records, int64_t count,
-               int64_t stride) {
+[[gnu::flatten]] void round_row(const std::byte* row, Dtype dtype, int64_t k, std::byte* records,
+                                int64_t count, int64_t stride) {
   using S = Scheme<Isa, Bits, Span>;
   for (int64_t i = 0; i < count; ++i) {
     Quad::Floats steps[S::kSteps];

@@ -16,14 +16,15 @@ namespace bitlathe::cpu {
 namespace {
 
 template <class Isa>
-void finish(const Output& output) {
+[[gnu::flatten]] void finish(const Output& output) {
   float bias[kPanelOutputs] = {};
   if (output.bias) read_values<Isa, kPanelOutputs>(output.bias, output.dtype, output.outputs, bias);
   for (int64_t row = 0; row < output.rows; ++row) {
     const float* sums = output.sums + row * output.sums_stride;
     float values[kPanelOutputs];
     for (int i = 0; i < kPanelOutputs; i += Isa::kLanes) {
-      store(values + i, load<typename Isa::Floats>(sums + i) + load<typename Isa::Floats>(bias + i));
+      store(values + i,
+            load<typename Isa::Floats>(sums + i) + load<typename Isa::Floats>(bias + i));
     }
     write_values<Isa, kPanelOutputs>(values, output.outputs, output.dtype,
                                      output.out + row * output.out_stride);

@@ -85,7 +85,8 @@ BITLATHE_INLINE void write_values(const float* from, int64_t valid, Dtype dtype,
   for (int i = 0; i < Count; i += Isa::kLanes) {
     store_floats<Isa>(whole + i * size_of(dtype), dtype, load<typename Isa::Floats>(from + i));
   }
-  if (valid < Count) [[unlikely]] __builtin_memcpy(to, padded, valid * size_of(dtype));
+  if (valid < Count) [[unlikely]]
+    __builtin_memcpy(to, padded, valid * size_of(dtype));
 }
 
 }  // namespace
