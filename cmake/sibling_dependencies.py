@@ -22,14 +22,26 @@ def build_state(state: str) -> None:
 
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
-    siblings = [
-        _requirement(name, folder, project["version"])
-        for name, folder in settings["siblings"].items()
-    ]
-    return {"dependencies": [*settings["requires"], *siblings]}
+    def resolved(requirements: list[str]) -> list[str]:
+        return [_resolve(requirement, project["version"]) for requirement in requirements]
+
+    return {
+        "dependencies": resolved(settings["dependencies"]),
+        "optional-dependencies": {name: resolved(it) for name, it in settings["extras"].items()},
+    }
 
 
-def _requirement(name: str, folder: str, version: str) -> str:
+def _resolve(requirement: str, version: str) -> str:
+    """Turns "packages/cpu", with or without "; marker", into a requirement for its wheel."""
+    if not requirement.startswith("packages/"):
+        return requirement
+    path, _, marker = requirement.partition(";")
+    folder = path.strip().removeprefix("packages/")
+    name = "bitlathe-" + folder.split("-")[0]
+    return _sibling(name, folder, version) + (f" ;{marker}" if marker else "")
+
+
+def _sibling(name: str, folder: str, version: str) -> str:
     if _building_sdist or (_ROOT / "PKG-INFO").exists():
         return f"{name}=={version}"
     if (_ROOT / ".git").exists() and any(part.startswith(_PIP_CLONES) for part in _ROOT.parts):

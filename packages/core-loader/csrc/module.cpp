@@ -56,6 +56,8 @@ nb::list loaded_paths() {
 }  // namespace bitlathe
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // libraries stay loaded as long as the process
+
   nb::class_<bitlathe::Handle>(m, "Handle")
       .def("address", &bitlathe::address)
       .def("close", &bitlathe::close_library);
