@@ -51,9 +51,17 @@ class Correct(Backend):
 
         def run(*arguments):
             self.ran.append(call)
+            if call.operation.endswith("matmul"):
+                check_layout(call, *arguments)
             return self.spoil(call, kernel.run(*map(through_memory, arguments)))
 
         return Kernel(f"{self.name}_{call.operation}", run)
+
+
+def check_layout(call, a, b, *rest):
+    tensors = a.mT if call.a_transposed else a, b.mT if call.b_transposed else b, *rest
+    assert all(x.is_contiguous() for x in tensors if isinstance(x, torch.Tensor))
+    assert (*a.shape[-2:-1], b.shape[-1], a.device) == (call.m, call.n, call.device)
 
 
 def through_memory(value):

@@ -75,6 +75,45 @@ def test_matmul_and_its_gradients_match_torch(shapes, activation):
     assert_close(*(torch.autograd.grad(out, (a, b, bias), grad) for out in (got, expected)))
 
 
+def test_a_call_like_an_earlier_one_is_still_checked_laid_out_and_chosen(backend, site):
+    x, q, one = torch.randn(4, 4), int8(4, 4), torch.ones(4)
+    views = [
+        lambda t: t,
+        lambda t: t.T,
+        lambda t: t.repeat(1, 2)[:, ::2],
+        lambda t: t[:1].expand(4, 4),
+        torch._neg_view,
+        lambda t: torch._efficientzerotensor(4, 4, dtype=t.dtype),
+    ]
+    for view in views * 2:
+        assert_close(bitlathe.matmul(view(x), x), view(x).clone() @ x)
+        assert_close(bitlathe.matmul(x[None], view(x)), x[None] @ view(x).clone())
+        assert_close(bitlathe.mul(view(x), x).clone(), view(x).clone() * x)
+        assert_close(scaled(view(q), q, one, one), view(q).clone().float() @ q.float())
+    assert bitlathe.matmul(x, x.clone().requires_grad_()).requires_grad
+    with pytest.raises(ValueError, match="activation"):
+        bitlathe.matmul(x, x, activation=[])
+    with pytest.raises(TypeError, match="alpha"):
+        scaled(q, q, one, one, alpha="1")
+    if backend == "opaque":
+        site.backend(backend).ran.clear()
+        with bitlathe.use("reference"):
+            bitlathe.matmul(x, x), scaled(q, q, one, one)
+        assert not site.backend(backend).ran
+
+
+def test_freed_memory_reaches_no_kernel(backend):
+    x, q, freed = torch.ones(1, 1), int8(1, 1), torch.ones(1, 1)
+    calls = [lambda last: scaled(q, q, x, last)]
+    if backend == "opaque":
+        calls += [lambda last: bitlathe.matmul(x, last), lambda last: bitlathe.mul(x, last)]
+    freed.untyped_storage().resize_(0)
+    for call in calls:
+        call(x)
+        with pytest.raises(ValueError, match="no memory behind it"):
+            call(freed)
+
+
 def test_second_and_forward_derivatives():
     for function, inputs in [
         (lambda *x: bitlathe.matmul(*x, activation="gelu"), (leaf(2, 3), leaf(3, 2), leaf(2))),

@@ -135,7 +135,8 @@ class ScaledMatmulCall(Call):
         mxfp8       float8_e8m0fnu   [M, blocks]         [blocks, N]
         nvfp4       float8_e4m3fn    [M, blocks]         [blocks, N]
 
-    The bias is a contiguous [N] tensor, or None. `alpha` is a float.
+    A float32 scale tensor may lack dimensions of size 1; the description has them all. The bias is
+    a contiguous [N] tensor, or None. `alpha` is a float.
     """
 
     operation = "scaled_matmul"

@@ -110,7 +110,9 @@ def scaled_matmul(
         values = _widen_fp4(rows) if call.scheme == "nvfp4" else rows.float()
         return values * scales.float().repeat_interleave(block, 1)[:, : call.k] if block else values
 
-    left, scale_b = widen(a, scale_a), scale_b.expand(-1, call.n)
+    scale_a = scale_a.view(call.scale_a_shape)
+    scale_b = scale_b.view(call.scale_b_shape).expand(-1, call.n)
+    left = widen(a, scale_a)
     out = a.new_empty(call.m, call.n, dtype=call.dtype)
     with torch._C._DisableAutocast():
         for columns in _tiles(call.n, call.k):

@@ -145,7 +145,8 @@ class ScaledMatmulCase(Case):
             data = rng.integers(0x28, 0x48, shape)
             return to_torch(data, torch.uint8, device).view(E4M3), _minifloat(data, 4, 3)
         values = rounded(rng.uniform(0.5, 2, shape) * rng.choice([1, 1, -1], shape), torch.float32)
-        return to_torch(values, torch.float32, device), values
+        tensor = to_torch(values, torch.float32, device)
+        return tensor.squeeze() if rng.random() < 0.5 else tensor, values
 
 
 def _minifloat(data: Array, exponent_bits: int, mantissa_bits: int) -> Array:

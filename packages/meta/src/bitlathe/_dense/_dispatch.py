@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+
+from bitlathe._matrix import PLAIN_TYPES
+from bitlathe._operators import is_watched
 
 _library = torch.library.Library("bitlathe", "FRAGMENT")
 
@@ -27,17 +29,10 @@ def define(
     return operator
 
 
-def is_watched(*operands: object) -> bool:
+def needs_operator(*operands: object) -> bool:
     """Whether autograd, a tracer, a mode or a tensor subclass has to see a call."""
-    for operand in operands:
-        if isinstance(operand, torch.Tensor) and (
-            type(operand) not in (torch.Tensor, torch.nn.Parameter)
-            or (operand.requires_grad and torch.is_grad_enabled())
-        ):
-            return True
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work: only torch's kernels serve."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_watched() or any(
+        type(x) not in PLAIN_TYPES or (x.requires_grad and torch.is_grad_enabled())
+        for x in operands
+        if isinstance(x, torch.Tensor)
+    )

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import torch
 
 from bitlathe import _reference
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, is_transformed, is_watched
-from bitlathe._dense._operands import check_bias, check_operands, is_transposed, laid_out
+from bitlathe._dense._dispatch import define, needs_operator
+from bitlathe._dense._operands import (
+    check_bias,
+    check_memory,
+    check_operands,
+    is_transposed,
+    laid_out,
+)
+from bitlathe._dense._shortcut import Shortcuts, fingerprint
+from bitlathe._operators import is_transformed
 from bitlathe_core.contract import MatmulCall
 from bitlathe_core.format import FLOAT_DTYPES
 
 Activation = Literal["relu", "gelu"] | None
 
 _DTYPES = (*FLOAT_DTYPES, torch.float64)
+_shortcuts = Shortcuts()
 
 
 def _describe(
@@ -44,14 +54,19 @@ def matmul(
     a and b have any shapes that `@` takes. The bias has a value for each column of b. The
     activation is None, "relu" or "gelu".
     """
-    _check(a, b, bias, activation)
+    key = fingerprint(activation, a, b, bias)
+    call = None if key is None else _shortcuts.get(key)
+    if call is None:
+        _check(a, b, bias, activation)
     a, b, shape = _fold(a, b)
-    if is_transformed():
+    if call is not None:
+        out = choose(*call).run(a, b, bias)
+    elif is_transformed():
         out = _reference.matmul(activation, a, b, bias)
     elif torch.compiler.is_compiling():
         out = _operator(a, b, bias, activation)
     else:
-        out = _run(a, b, bias, activation, eager=True)
+        out = _run(a, b, bias, activation, eager=True, key=key)
     return out if shape is None else out.view(shape)
 
 
@@ -117,15 +132,22 @@ def _run(
     bias: torch.Tensor | None,
     activation: Activation,
     eager: bool = False,
+    key: Hashable | None = None,
 ) -> torch.Tensor:
     if not (a.numel() and b.numel()):
         return _reference.matmul(activation, a, b, bias)
     fields = _fields(a, b, bias, activation)
     kernel = choose(MatmulCall, *fields)
-    if eager and not kernel.composite and is_watched(a, b, bias):
-        return _operator(a, b, bias, activation)
-    bias = None if bias is None else laid_out(bias)
-    return kernel.run(laid_out(a, fields[6]), laid_out(b, fields[7]), bias)
+    if not kernel.composite:
+        if eager and needs_operator(a, b, bias):
+            return _operator(a, b, bias, activation)
+        check_memory("matmul", a, b, bias)
+    call = MatmulCall(*fields)
+    left, right = laid_out(a, call.a_transposed), laid_out(b, call.b_transposed)
+    row = None if bias is None else laid_out(bias)
+    if key is not None and left is a and right is b and row is bias:
+        _shortcuts.add(key, (MatmulCall, *fields))
+    return kernel.run(left, right, row)
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, *_: object) -> torch.Tensor:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, is_transformed, is_watched
+from bitlathe._dense._dispatch import define, needs_operator
+from bitlathe._dense._operands import check_memory, resolved
+from bitlathe._operators import is_transformed
 from bitlathe_core.contract import MulCall
 
 Operand = torch.Tensor | complex
@@ -68,16 +70,11 @@ def _run(a: Operand, b: Operand, eager: bool = False) -> torch.Tensor:
     kernel = choose(MulCall, *fields)
     if kernel.run is torch.mul or not _check(a, b, fields[0]):
         return torch.mul(a, b)
-    if eager and not kernel.composite and is_watched(a, b):
+    if eager and not kernel.composite and needs_operator(a, b):
         return _through_operator(a, b)
-    return kernel.run(_resolved(a), _resolved(b))
-
-
-def _resolved(x: Operand) -> Operand:
-    """A view that negates or conjugates lazily has other values in memory."""
-    if isinstance(x, torch.Tensor) and (x.is_neg() or x.is_conj()):
-        return x.resolve_neg().resolve_conj()
-    return x
+    if not kernel.composite:
+        check_memory("mul", a, b)
+    return kernel.run(*(resolved(x) if isinstance(x, torch.Tensor) else x for x in (a, b)))
 
 
 def _through_operator(a: Operand, b: Operand) -> torch.Tensor:

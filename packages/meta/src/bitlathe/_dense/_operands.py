@@ -32,6 +32,13 @@ def check_bias(operation: str, bias: torch.Tensor, n: int) -> None:
         )
 
 
+def check_memory(operation: str, *operands: object) -> None:
+    """Raises for a tensor that has elements, but no address that a native kernel could read."""
+    for x in operands:
+        if isinstance(x, torch.Tensor) and not (x.data_ptr() or x.is_meta or x._is_zerotensor()):
+            raise ValueError(f"{operation}: an input has no memory behind it; was it freed?")
+
+
 def is_transposed(matrix: torch.Tensor) -> bool:
     """Whether a matrix, or a batch of them, is contiguous by columns and not by rows."""
     if matrix.is_contiguous():
@@ -40,10 +47,16 @@ def is_transposed(matrix: torch.Tensor) -> bool:
     return matrix.stride() == (rows * columns, 1, rows)[-matrix.ndim :]
 
 
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with its values in memory: torch can negate, conjugate and zero them lazily."""
+    if tensor._is_zerotensor():
+        return tensor.clone()
+    return tensor.resolve_neg().resolve_conj() if tensor.is_neg() or tensor.is_conj() else tensor
+
+
 def laid_out(tensor: torch.Tensor, transposed: bool = False) -> torch.Tensor:
     """The tensor as kernels take it, copied only if its memory is not in order."""
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
+    tensor = resolved(tensor)
     if transposed or tensor.is_contiguous():
         return tensor
     if tensor.dtype is torch.float4_e2m1fn_x2:  # torch cannot copy these on every device

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from bitlathe import _reference
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, is_transformed, is_watched
-from bitlathe._dense._operands import check_bias, check_operands, is_transposed, laid_out
+from bitlathe._dense._dispatch import define, needs_operator
+from bitlathe._dense._operands import (
+    check_bias,
+    check_memory,
+    check_operands,
+    is_transposed,
+    laid_out,
+)
+from bitlathe._dense._shortcut import Shortcuts, fingerprint
+from bitlathe._operators import is_transformed
 from bitlathe_core.contract import SCALE_BLOCKS, ScaledMatmulCall, Scheme
 from bitlathe_core.format import FLOAT_DTYPES
 
@@ -21,6 +31,7 @@ _SCHEMES: dict[tuple[torch.dtype, torch.dtype, torch.dtype], Scheme] = {
     (torch.float4_e2m1fn_x2, torch.float4_e2m1fn_x2, torch.float8_e4m3fn): "nvfp4",
 }
 """By the dtypes of a, b and the scales."""
+_shortcuts = Shortcuts()
 
 
 def _describe(
@@ -33,7 +44,7 @@ def _describe(
     out_dtype: torch.dtype,
     alpha: float = 1.0,
 ) -> ScaledMatmulCall:
-    scale_a, scale_b = _check(a, b, scale_a, scale_b, bias, out_dtype, alpha)
+    _check(a, b, scale_a, scale_b, bias, out_dtype, alpha)
     return ScaledMatmulCall(*_fields(a, b, scale_a, scale_b, bias, out_dtype))
 
 
@@ -57,13 +68,17 @@ def scaled_matmul(
 
     Only the bias has a gradient.
     """
-    scale_a, scale_b = _check(a, b, scale_a, scale_b, bias, out_dtype, alpha)
     tensors = a, b, scale_a, scale_b, bias
+    key = fingerprint(out_dtype, *tensors)
+    if key is not None and type(alpha) is float and (known := _shortcuts.get(key)):
+        return choose(*known).run(*tensors, alpha)
+    _check(*tensors, out_dtype, alpha)
     if is_transformed():
         call = ScaledMatmulCall(*_fields(*tensors, out_dtype))
         return _reference.scaled_matmul(call, *tensors, alpha)
-    run = _operator if torch.compiler.is_compiling() or is_watched(*tensors) else _run
-    return run(*tensors, out_dtype, float(alpha))
+    if needs_operator(*tensors):
+        return _operator(*tensors, out_dtype, float(alpha))
+    return _run(*tensors, out_dtype, float(alpha), key)
 
 
 def _check(
@@ -74,8 +89,7 @@ def _check(
     bias: torch.Tensor | None,
     out_dtype: object,
     alpha: object,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Validates a call, and returns its scales as matrices."""
+) -> None:
     check_operands("scaled_matmul", a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
     scheme = _SCHEMES.get((a.dtype, b.dtype, scale_a.dtype))
     if scheme is None or scale_b.dtype is not scale_a.dtype:
@@ -108,7 +122,13 @@ def _check(
                 f"scaled_matmul: bias must be float32, bfloat16 or float16; got {bias.dtype}"
             )
     if scheme not in SCALE_BLOCKS:
-        return _as_matrix("scale_a", scale_a, (m, 1)), _as_matrix("scale_b", scale_b, (1, n))
+        for name, scale, shape in (("scale_a", scale_a, (m, 1)), ("scale_b", scale_b, (1, n))):
+            if scale.shape not in (shape, (shape[0] * shape[1],), (), (1,), (1, 1)):
+                raise ValueError(
+                    f"scaled_matmul: a float32 {name} must be one value or have shape "
+                    f"{list(shape)}; got {list(scale.shape)}"
+                )
+        return
     blocks = -(-_depth(a) // SCALE_BLOCKS[scheme])
     if scale_a.shape != (m, blocks) or scale_b.shape != (blocks, n):
         raise ValueError(
@@ -116,21 +136,6 @@ def _check(
             f"so scale_a and scale_b must have shapes {[m, blocks]} and {[blocks, n]}, neither "
             f"padded nor swizzled; got {list(scale_a.shape)} and {list(scale_b.shape)}"
         )
-    return scale_a, scale_b
-
-
-def _as_matrix(name: str, scale: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
-    given = scale.shape
-    if given == shape or given == (1, 1):
-        return scale
-    if given == () or given == (1,):
-        return scale.view(1, 1)
-    if given == (shape[0] * shape[1],):
-        return scale.view(shape)
-    raise ValueError(
-        f"scaled_matmul: a float32 {name} must be one value or have shape {list(shape)}; "
-        f"got {list(given)}"
-    )
 
 
 def _depth(a: torch.Tensor) -> int:
@@ -145,10 +150,12 @@ def _fields(
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
 ) -> tuple[Any, ...]:
+    a_shape = tuple(scale_a.shape) if scale_a.ndim == 2 else (scale_a.numel(), 1)
+    b_shape = tuple(scale_b.shape) if scale_b.ndim == 2 else (1, scale_b.numel())
     return (
         *(a.device, out_dtype, _SCHEMES[a.dtype, b.dtype, scale_a.dtype], a.dtype, b.dtype),
         *(a.shape[0], b.shape[1], _depth(a), is_transposed(a), is_transposed(b)),
-        *(tuple(scale_a.shape), tuple(scale_b.shape), None if bias is None else bias.dtype),
+        *(a_shape, b_shape, None if bias is None else bias.dtype),
     )
 
 
@@ -160,19 +167,19 @@ def _run(
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
     alpha: float,
+    key: Hashable | None = None,
 ) -> torch.Tensor:
     if not (a.numel() and b.numel()):
         out = a.new_zeros(a.shape[0], b.shape[1], dtype=out_dtype)
         return out if bias is None else out.copy_(bias)
     fields = _fields(a, b, scale_a, scale_b, bias, out_dtype)
-    return choose(ScaledMatmulCall, *fields).run(
-        laid_out(a, fields[8]),
-        laid_out(b, fields[9]),
-        laid_out(scale_a),
-        laid_out(scale_b),
-        None if bias is None else laid_out(bias),
-        alpha,
-    )
+    call, given = ScaledMatmulCall(*fields), (a, b, scale_a, scale_b, bias)
+    check_memory("scaled_matmul", *given)
+    operands: list[Any] = [laid_out(a, call.a_transposed), laid_out(b, call.b_transposed)]
+    operands += [None if x is None else laid_out(x) for x in given[2:]]
+    if key is not None and all(map(operator.is_, operands, given)):
+        _shortcuts.add(key, (ScaledMatmulCall, *fields))
+    return choose(ScaledMatmulCall, *fields).run(*operands, alpha)
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:

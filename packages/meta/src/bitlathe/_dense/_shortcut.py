@@ -1,0 +1,44 @@
+"""Lets a call skip the checks that a like one has passed, which cost more than a small kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from bitlathe._choice import CACHE_SIZE
+from bitlathe._matrix import PLAIN_TYPES
+from bitlathe._operators import is_watched
+
+_STRIDED = torch.strided
+
+
+def fingerprint(option: object, *tensors: Any) -> Hashable | None:
+    """All that the checks read, or None unless the tensors could go straight to any kernel."""
+    if is_watched() or not (option is None or type(option) in (str, torch.dtype)):
+        return None
+    needs_grad = torch.is_grad_enabled()
+    key = [option]
+    for x in tensors:
+        if x is None:
+            key.append(None)
+        elif (
+            type(x) in PLAIN_TYPES
+            and x.layout is _STRIDED
+            and not (x.is_nested or x.is_neg() or (needs_grad and x.requires_grad))
+            and x.data_ptr()
+        ):
+            key += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device
+        else:
+            return None
+    return tuple(key)
+
+
+class Shortcuts(dict[Hashable, tuple[Any, ...]]):
+    """The arguments for `choose`, by the fingerprint of operands that need no copy."""
+
+    def add(self, key: Hashable, call: tuple[Any, ...]) -> None:
+        if len(self) >= CACHE_SIZE:
+            self.clear()
+        self[key] = call
