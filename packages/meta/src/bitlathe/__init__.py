@@ -13,12 +13,14 @@ _HOMES = {
     "bitlathe._rounding": "quantize_weight",
     "bitlathe._linear": "linear",
     "bitlathe._models": "quantize dequantize",
+    "bitlathe._checkpoint": "load save",
+    "bitlathe.transformers": "BitlatheConfig",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("bitlathe.nn")
+    if name in ("nn", "distributed"):
+        return importlib.import_module(f"bitlathe.{name}")
     for module, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(module), name)

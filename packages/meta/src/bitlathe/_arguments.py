@@ -64,3 +64,17 @@ def check_device(operation: str, name: str, value: torch.Tensor, device: torch.d
             f"{operation}: {name} is on {value.device} but the weight is on {device}; "
             "move one of them with .to()"
         )
+
+
+def usable_device(operation: str, device: torch.device | str | int) -> torch.device:
+    """The device with its index, as tensors report it, if torch can put a tensor there."""
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"{operation}: device must be a torch.device or its name, got {device!r}")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(
+            f"{operation}: cannot use the device {str(device)!r} ({cause}); name one that this "
+            "machine and this build of torch have, such as 'cpu'"
+        ) from None

@@ -57,13 +57,17 @@ class Form(NamedTuple):
     tensors: tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
 
+def stored_form(info: WeightInfo, has_perm: bool, **layout: object) -> str:
+    return json.dumps({"info": [*info[:4], _name(info.scale_dtype)], "perm": has_perm, **layout})
+
+
 def form_of(matrix: Matrix) -> str:
-    *sizes, scale_dtype = matrix.info
-    form = {"info": [*sizes, _name(scale_dtype)], "perm": matrix.perm is not None}
-    if matrix.layout is not STORED:
-        parts = [[_name(part.dtype), list(part.shape)] for part in matrix.parts]
-        form |= {"layout": matrix.layout.name, "device": matrix.device.type, "parts": parts}
-    return json.dumps(form)
+    info, has_perm = matrix.info, matrix.perm is not None
+    if matrix.layout is STORED:
+        return stored_form(info, has_perm)
+    parts = [[_name(part.dtype), list(part.shape)] for part in matrix.parts]
+    layout, device = matrix.layout.name, matrix.device.type
+    return stored_form(info, has_perm, layout=layout, device=device, parts=parts)
 
 
 def _name(dtype: torch.dtype) -> str:

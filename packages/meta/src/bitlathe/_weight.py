@@ -16,6 +16,7 @@ from bitlathe._arguments import (
     check_device,
     check_float_dtype,
     check_group_size,
+    usable_device,
 )
 from bitlathe._matrix import Matrix, stack_stored
 from bitlathe._operators import form_of, is_watched, ops
@@ -205,12 +206,7 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str | int) -> QuantizedWeight:
         """This weight on another device, laid out for that device's backend."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(
-                f"QuantizedWeight.to takes a device, got {device!r}; "
-                "for float values, call .dequantize(dtype)"
-            )
-        device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+        device = usable_device("QuantizedWeight.to", device)
         if device == self.device:
             return self
         if device.type == "meta":
@@ -235,7 +231,7 @@ class QuantizedWeight:
     def _operands(self, expert: int = 0) -> tuple[list[Tensor], str]:
         """One matrix as our torch operators take it."""
         matrix = self._matrices[expert]
-        if torch.compiler.is_exporting() and matrix.layout is not STORED:
+        if torch.compiler.is_exporting() and _is_plain_constant(matrix):
             return _exported(matrix)
         return matrix.tensors, self._forms[expert]
 
@@ -288,6 +284,10 @@ def _unpickle_weight(version: int, *fields: Any) -> QuantizedWeight:
 
 
 torch.serialization.add_safe_globals([_unpickle_weight])
+
+
+def _is_plain_constant(matrix: Matrix) -> bool:
+    return not torch.compiler.is_dynamo_compiling() and type(matrix.parts[0]) is Tensor
 
 
 def _exported(matrix: Matrix) -> tuple[list[Tensor], str]:

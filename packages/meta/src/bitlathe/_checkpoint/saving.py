@@ -1,0 +1,154 @@
+"""`bitlathe.save`."""
+
+from __future__ import annotations
+
+import copy
+import json
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from bitlathe._checkpoint.description import describe
+from bitlathe._checkpoint.folder import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS, Source, find_folder
+from bitlathe._checkpoint.staging import staging
+from bitlathe._models import check_model, is_pretrained
+from bitlathe._plan import slots
+from bitlathe.nn import _offload
+from bitlathe.nn._state import to_tensors
+from bitlathe.nn._tensor import QuantizedTensor
+from bitlathe_core.errors import CheckpointError
+
+
+def save(
+    model: nn.Module, folder: Source, *, tokenizer: Any = None, max_shard_bytes: int = 10**9
+) -> None:
+    """Writes a model as safetensors files and a config.json, for `bitlathe.load`.
+
+    A transformers model gets `tokenizer` (or a processor) beside it, by default the files of the
+    one that it came with. If the save fails or is interrupted, the folder keeps what it had.
+    """
+    check_model("save", model)
+    if not isinstance(max_shard_bytes, int) or max_shard_bytes < 1:
+        raise ValueError(f"save: max_shard_bytes must be 1 or more, got {max_shard_bytes!r}")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"save: tokenizer must have save_pretrained, got {tokenizer!r}")
+    model = getattr(model, "_orig_mod", model)  # as wrapped by torch.compile
+    path = Path(folder).expanduser()
+    if folder == "" or (path.exists() and not path.is_dir()):
+        raise NotADirectoryError(f"save: {str(folder)!r} is not a folder; name a folder to write")
+    state, tied = unique_state(model)
+    with staging(path) as new:
+        if is_pretrained(model):
+            _write_pretrained_config(model, state, new)
+        else:
+            description = describe(state, None) | {"tied": tied}
+            _write_json(new / CONFIG, {"quantization_config": description})
+        try:
+            _write_shards(state, new, max_shard_bytes)
+        except SafetensorError as error:
+            raise OSError(f"save: could not write the weights in {path}: {error}") from error
+        if tokenizer is not None:
+            tokenizer.save_pretrained(new)
+        elif is_pretrained(model):
+            _copy_tokenizer(model, new)
+
+
+def unique_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The model's tensors, each once and not yet unpacked, and the names that repeat one."""
+    if any(hasattr(module, "_shard") for module in model.modules()):
+        raise ValueError("save: this rank holds only a shard; save the model before sharding it")
+    state = model.state_dict(keep_vars=True)
+    if is_pretrained(model):  # it restores the ties that it declares, and no others
+        declared: dict[str, str] = getattr(model, "all_tied_weights_keys", {})
+        pairs = [(a, b) for a, b in declared.items() if a in state and b in state and a != b]
+        tied = {name: source for name, source in pairs if state[name] is state[source]}
+    else:
+        first: dict[int, str] = {}
+        sources = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+        tied = {name: source for name, source in sources.items() if name != source}
+    for slot in slots(model):
+        if slot.key in state and slot.key not in tied and _offload.is_offloaded(slot.module):
+            state[slot.key] = _offload.fetch(slot.module, slot.attribute)
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"save: {name} must be a tensor, got a {type(tensor).__name__}")
+        if tensor.is_meta and name not in tied:
+            raise ValueError(f"save: {name} is on the meta device, so it has no values to save")
+    return {name: tensor for name, tensor in state.items() if name not in tied}, tied
+
+
+def plain_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous tensors in the stored format, none of which shares memory with another."""
+    plain: dict[str, Tensor] = {}
+    seen = set()
+    for name, tensor in state.items():
+        if isinstance(tensor, QuantizedTensor):
+            plain |= {key: part.cpu() for key, part in to_tensors(name, tensor).items()}
+            continue
+        values = tensor.detach().cpu().contiguous()
+        address = values.untyped_storage().data_ptr()
+        plain[name] = values.clone() if address in seen else values
+        seen.add(address)
+    return plain
+
+
+def _write_shards(state: Mapping[str, Tensor], folder: Path, limit: int) -> None:
+    """Unpacks one shard at a time. A weight's tensors are always in the same shard."""
+    shards: list[dict[str, Tensor]] = [{}]
+    filled = total = 0
+    for name, tensor in state.items():
+        size = (tensor.quantized if isinstance(tensor, QuantizedTensor) else tensor).nbytes
+        if shards[-1] and filled + size > limit:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled, total = filled + size, total + size
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
+        tensors = plain_tensors(shard)
+        save_file(tensors, folder / name, metadata={"format": "pt"})
+        shutil.copymode(folder / CONFIG, folder / name)  # safetensors ignores the umask
+        weight_map |= dict.fromkeys(tensors, name)
+        del tensors
+    if shards[1:]:
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _write_pretrained_config(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+    from bitlathe.transformers._marks import usual_kind
+
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    config.quantization_config = describe(state, usual_kind(model))
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _copy_tokenizer(model: Any, folder: Path) -> None:
+    if not model.name_or_path:
+        return
+    try:
+        revision = getattr(model.config, "_commit_hash", None)
+        source = find_folder(str(model.name_or_path), TOKENIZER_FILES, revision)
+    except CheckpointError as error:
+        warnings.warn(
+            f"saving with no tokenizer; pass tokenizer= to add one: {error}", stacklevel=3
+        )
+        return
+    for pattern in TOKENIZER_FILES:
+        for path in source.glob(pattern):
+            if path.is_file():
+                shutil.copyfile(path, folder / path.name)

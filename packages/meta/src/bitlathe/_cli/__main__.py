@@ -1,0 +1,3 @@
+from bitlathe._cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+MODEL = Annotated[str, Argument(help="A folder, or a name on the Hugging Face Hub.")]
+BITS = Annotated[int | None, Option(help="Bits per weight, from 1 to 8.  [default: 4]")]
+GROUP_SIZE = Annotated[
+    str | None,
+    Option(help="Inputs per scale: a multiple of 16, or none for a whole row.  [default: 64]"),
+]
+EXACT = Annotated[bool, Option("--exact", help="Do not round the activations.")]
+
+
+def group_size_from(text: str | None) -> dict[str, int | None]:
+    """The keyword argument that --group-size stands for, if it was given."""
+    if text is None:
+        return {}
+    try:
+        return {"group_size": None if text.lower() == "none" else int(text)}
+    except ValueError:
+        raise ValueError(f"--group-size must be a multiple of 16 or none, got {text!r}") from None

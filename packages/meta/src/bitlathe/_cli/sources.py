@@ -1,0 +1,151 @@
+"""Finding and loading the model that a command names, with progress on stderr."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from safetensors import SafetensorError
+
+from bitlathe._arguments import check_bits, check_group_size
+from bitlathe._checkpoint import folder as files
+from bitlathe._checkpoint import load
+from bitlathe._extras import require_transformers
+from bitlathe._models import model_bytes
+from bitlathe._plan import Settings
+from bitlathe._registry import registry
+from bitlathe.nn._tensor import QuantizedTensor
+from bitlathe_core.errors import CheckpointError
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """A progress bar on a terminal, which follows transformers' loops; elsewhere, one line."""
+    from transformers.utils import logging
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        note(f"{description}...")
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(description, total=None)
+
+    def follow(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_ours = args and kwargs.get("desc") == "Loading weights"
+        return bar.track(args[0], task_id=task) if is_ours else factory(*args, **kwargs)
+
+    previous = logging.set_tqdm_hook(follow)
+    try:
+        with bar:
+            yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+def best_device() -> torch.device:
+    """torch's accelerator, if a backend of its own is ready for it; otherwise the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None:
+        for entry in registry().entries.values():
+            backend = entry.backend
+            if backend and backend.automatic and backend.priority > 0:
+                if accelerator.type in backend.devices and entry.status().state == "ready":
+                    return torch.empty(0, device=accelerator).device
+    return torch.device("cpu")
+
+
+class ModelSource:
+    """A model whose config has been read. `asked` holds the settings that the user gave."""
+
+    def __init__(
+        self, command: str, name: str, asked: Mapping[str, Any], exact: bool = False
+    ) -> None:
+        check_bits(command, asked.get("bits", 4), "--bits")
+        check_group_size(command, asked.get("group_size"))
+        self.settings = Settings(**asked, exact=exact)
+        require_transformers()
+        self.name = name
+        with _quiet_hub():
+            self.folder = files.find_folder(name, [files.CONFIG, *files.TOKENIZER_FILES])
+        content = files.read_json(self.folder / files.CONFIG)
+        self.is_quantized = files.quant_method(content) is not None
+        if self.is_quantized:
+            stored = files.read_config(self.folder)["quantization_config"]
+            for key, value in asked.items():
+                if stored.get(key) != value:
+                    raise ValueError(
+                        f"{command}: {name} is already quantized, with {key}={stored.get(key)}; "
+                        f"leave out --{key.replace('_', '-')}, or name the float model"
+                    )
+        from bitlathe.transformers._building import named_class
+
+        self.kind, self.config = named_class(self.folder)
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        # transformers would build one with an empty vocabulary.
+        vocabularies = ("tokenizer*.json", "vocab.*", "*.model")
+        if not any(any(self.folder.glob(pattern)) for pattern in vocabularies):
+            raise CheckpointError(f"{self.name} has no tokenizer; save one in its folder")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise CheckpointError(f"the tokenizer of {self.name} is unreadable: {error}") from error
+
+    def load(self, device: torch.device, dtype: torch.dtype | None) -> Any:
+        start = time.perf_counter()
+        with working("Loading" if self.is_quantized else "Quantizing"):
+            if self.is_quantized:
+                model = load(self.name, device=device, dtype=dtype, exact=self.settings.exact)
+            else:
+                model = self._quantize(device)
+                # Cast afterwards, or each float tensor would be read into a wider copy first.
+                model = model if dtype is None else model.to(dtype)
+        widths = Counter(p.bits for p in model.parameters() if isinstance(p, QuantizedTensor))
+        counts = ", ".join(f"{count} at {bits} bits" for bits, count in widths.most_common())
+        note(
+            f"{model_bytes(model) / 1e6:,.0f} MB on {device} (weights: {counts or 'all float'}), "
+            f"ready in {time.perf_counter() - start:.1f} s"
+        )
+        return model
+
+    def _quantize(self, device: torch.device) -> Any:
+        from bitlathe.transformers import BitlatheConfig
+        from bitlathe.transformers._building import from_pretrained
+
+        options = {"quantization_config": BitlatheConfig(**vars(self.settings))}
+        try:
+            model, info = from_pretrained(
+                self.kind, self.name, self.config, device, output_loading_info=True, **options
+            )
+        except (SafetensorError, RuntimeError) as error:
+            raise CheckpointError(f"the weights of {self.name} cannot be read: {error}") from error
+        if info["missing_keys"]:
+            raise CheckpointError(f"{self.name} lacks the tensor {min(info['missing_keys'])}")
+        return model
+
+
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Small files need no progress bars."""
+    from huggingface_hub import utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    if were_shown:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()

@@ -1,0 +1,154 @@
+"""Quantizing a whole model in place, and undoing it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bitlathe._plan import Settings, Slot, make_plan, slots
+from bitlathe.nn._layers import float_class, quantized_class, quantized_parameter
+from bitlathe.nn._offload import is_offloaded
+from bitlathe.nn._tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `quantize` did."""
+
+    converted: dict[str, int]
+    """The bits of each layer that was quantized."""
+    skipped: dict[str, str]
+    """Why each other layer or matrix was left as it was."""
+    bytes_before: int
+    """The size of the model's parameters and buffers, with shared ones counted once."""
+    bytes_after: int
+
+    @property
+    def bytes_saved(self) -> int:
+        return self.bytes_before - self.bytes_after
+
+    def __str__(self) -> str:
+        widths = sorted(self.converted.values())
+        counts = ", ".join(f"{widths.count(bits)} at {bits} bits" for bits in dict.fromkeys(widths))
+        lines = [
+            f"converted {counts or 'nothing'}: {self.bytes_before / 1e6:,.1f} MB -> "
+            f"{self.bytes_after / 1e6:,.1f} MB, {self.bytes_saved / 1e6:,.1f} MB saved"
+        ]
+        for reason in dict.fromkeys(self.skipped.values()):
+            first, *others = (name for name, why in self.skipped.items() if why == reason)
+            more = f" and {len(others)} more" if others else ""
+            lines.append(f"skipped {first or 'the model'}{more}: {reason}")
+        return "\n".join(lines)
+
+
+def quantize(
+    model: nn.Module,
+    *,
+    bits: int = 4,
+    group_size: int | None = 64,
+    head_bits: int | None = None,
+    skip: Iterable[str] = (),
+    per_layer: Mapping[str, int] | None = None,
+    exact: bool = False,
+) -> Report:
+    """Quantizes a model's linear layers, embeddings and fused experts in place.
+
+    `head_bits` is for embeddings and the output head, and defaults to `max(bits, 6)`. `skip` and
+    the keys of `per_layer`, whose values are bits, are module names or glob patterns. Tied weights
+    stay tied and hooks stay in place. If anything fails, the model is left as it was.
+    """
+    check_model("quantize", model)
+    settings = Settings(bits, group_size, head_bits, skip, per_layer, exact)
+    plan, bytes_before = make_plan(model, settings), model_bytes(model)
+    changes: list[tuple[Slot, Tensor]] = []
+    for places, width, transposed in plan.targets:
+        name, values = f"quantize: {places[0].key}", places[0].tensor
+        parameter = quantized_parameter(name, values, width, settings.group_size, exact, transposed)
+        changes += [(slot, parameter) for slot in places]
+    converted = {slot.name: target.bits for target in plan.targets for slot in target.slots}
+    with replacing(changes) as undo:
+        tell_transformers(model, settings, undo)
+        report = Report(converted, plan.skipped, bytes_before, model_bytes(model))
+    if not converted:
+        warnings.warn(f"bitlathe.quantize {report}", stacklevel=2)
+    return report
+
+
+def dequantize(model: nn.Module) -> None:
+    """Turns a model's quantized layers back into float ones, which can be trained, in place."""
+    check_model("dequantize", model)
+    floats: dict[int, Tensor] = {}
+    changes = []
+    for slot in slots(model):
+        if isinstance(tensor := slot.tensor, QuantizedTensor):
+            if is_offloaded(slot.module):
+                raise ValueError(f"dequantize: {slot.key} is offloaded; load it with no device_map")
+            if id(tensor) not in floats:
+                with torch.inference_mode(False):
+                    floats[id(tensor)] = nn.Parameter(tensor.dequantize())
+            changes.append((slot, floats[id(tensor)]))
+    with replacing(changes):
+        for module in model.modules():
+            module.__class__ = float_class(type(module))
+        if "bitlathe.transformers" in sys.modules:
+            from bitlathe.transformers._marks import unmark
+
+            unmark(model)
+
+
+def check_model(operation: str, model: object, name: str = "the model") -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{operation}: {name} must be a torch.nn.Module, got {type(model).__name__}"
+        )
+
+
+def model_bytes(model: nn.Module) -> int:
+    return sum(
+        tensor.quantized.nbytes
+        if isinstance(tensor, QuantizedTensor)
+        else tensor.numel() * tensor.element_size()
+        for tensor in (*model.parameters(), *model.buffers())
+        if not nn.parameter.is_lazy(tensor)
+    )
+
+
+def install(slot: Slot, parameter: Tensor) -> None:
+    slot.module._parameters[slot.attribute] = parameter  # type: ignore[assignment]
+    if isinstance(parameter, QuantizedTensor):
+        slot.module.__class__ = quantized_class(type(slot.module))
+
+
+@contextmanager
+def replacing(changes: Iterable[tuple[Slot, Tensor]]) -> Iterator[ExitStack]:
+    """Puts parameters in their slots. They are taken out again if the block does not finish."""
+    with ExitStack() as undo:
+        for slot, parameter in changes:
+            undo.callback(setattr, slot.module, "__class__", type(slot.module))
+            undo.callback(slot.module._parameters.__setitem__, slot.attribute, slot.tensor)  # type: ignore[arg-type]
+            install(slot, parameter)
+        yield undo
+        undo.pop_all()
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a transformers model, without importing transformers."""
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def tell_transformers(model: nn.Module, settings: Settings | None, undo: ExitStack) -> None:
+    """Without this, `save_pretrained` would write a folder that does not say it is quantized."""
+    if not is_pretrained(model):
+        for child in model.children():
+            tell_transformers(child, settings, undo)
+    elif any(isinstance(tensor, QuantizedTensor) for tensor in model.parameters()):
+        from bitlathe.transformers._marks import mark
+
+        mark(model, settings, undo)

@@ -1,0 +1,62 @@
+"""Cutting one rank's part out of a weight in the stored format, with no value changed."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitlathe.nn._state import Header
+from bitlathe_core.format import pack_codes, unpack_codes
+
+
+class Shard(NamedTuple):
+    """The outputs (dim 0) or inputs (dim 1) of an [N, K] weight from `start` to `stop`."""
+
+    dim: int
+    start: int
+    stop: int
+
+
+def shard_header(name: str, header: Header, shard: Shard) -> Header:
+    size = shard.stop - shard.start
+    if shard.dim == 0:
+        return header._replace(n=size)
+    if not 0 < header.group_size < header.k or not size:
+        return header._replace(k=size)
+    # A shard that starts inside a group gets smaller groups, several of which repeat one scale.
+    group_size = math.gcd(header.group_size, shard.start)
+    if group_size % 16:
+        raise ValueError(
+            f"{name}: a row-wise shard must start at a multiple of 16 inputs, and one of these "
+            f"{header.k} starts at {shard.start}; use another number of ranks, or group_size=None"
+        )
+    return header._replace(k=size, group_size=group_size)
+
+
+def cut(
+    name: str, header: Header, tensors: dict[str, Tensor], shard: Shard
+) -> tuple[Header, dict[str, Tensor]]:
+    """The shard's header and tensors. Values outside it are not touched."""
+    codes, scales, offsets, perm = (name + s for s in (".codes", ".scales", ".offsets", ".perm"))
+    info, part = header.info(tensors[scales].dtype), shard_header(name, header, shard)
+    for key, width in ((codes, info.row_bytes), (scales, info.groups), (offsets, info.groups)):
+        if tensors[key].shape != (info.n, width):
+            raise ValueError(
+                f"{key} must have shape [{info.n}, {width}], got {list(tensors[key].shape)}"
+            )
+    dim, start, stop = shard
+    if dim == 0:
+        return part, tensors | {key: tensors[key][start:stop] for key in (codes, scales, offsets)}
+    if perm in tensors:
+        raise ValueError(f"{name} has its inputs permuted, so it can be sharded only column-wise")
+    first = start - start % 8  # every eighth code starts a byte
+    packed = tensors[codes][:, first * info.bits // 8 : -(-stop * info.bits // 8)]
+    if start % 8 or stop % 8:
+        unpacked = unpack_codes(packed, info.bits, stop - first)
+        packed = pack_codes(unpacked[:, start - first :], info.bits)
+    step = part.info(info.scale_dtype).group_length
+    groups = torch.arange(start, stop, step, device=packed.device) // info.group_length
+    return part, {codes: packed} | {key: tensors[key][:, groups] for key in (scales, offsets)}

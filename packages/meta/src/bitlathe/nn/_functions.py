@@ -1,0 +1,76 @@
+"""What a quantized tensor does with a torch function, before autograd and the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bitlathe._linear import linear
+from bitlathe.nn import _writes
+
+if TYPE_CHECKING:
+    from bitlathe.nn._tensor import QuantizedTensor
+
+_PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
+
+def traced(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Leaves torch's own operator in the graph, so that an exported one names no layout."""
+    if func in _PRODUCTS and args and args[0].ndim > 2:
+        # torch would expand the weight for each batch of an input that it cannot flatten.
+        args = (args[0].contiguous(), *args[1:])
+    return func(*args, **kwargs)
+
+
+def eager(
+    cls: type[QuantizedTensor],
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    if func is functional.linear:
+        output = _linear(cls, *args, **kwargs)
+        if output is not None:
+            return output
+    elif func == _SET_DATA:
+        if not isinstance(args[0], cls):
+            return func(args[0], args[1].dequantize())
+        return _writes.set_data(*args)
+    elif func in _EXPORTS:
+        values = _writes.read_only(args[0].dequantize())
+        return _writes.guard(func, (values, *args[1:]), kwargs)
+    elif func in _SET_REQUIRES_GRAD:
+        result = func(*args, **kwargs)
+        args[0]._trains = args[0].requires_grad
+        return result
+    for target in _writes.targets(func, args, kwargs):
+        if isinstance(target, cls):
+            if target.is_meta:  # there are no values to change
+                return target
+            _writes.make_float(target)
+    result = traced(func, args, kwargs)
+    if isinstance(result, tuple | list) and any(_is_stray_view(cls, item) for item in result):
+        return type(result)(map(_writes.read_only, result))
+    return _writes.read_only(result) if _is_stray_view(cls, result) else result
+
+
+def _linear(
+    cls: type[QuantizedTensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if not isinstance(weight, cls) or weight.transposed or input.dtype == torch.float64:
+        return None
+    if isinstance(input, cls) or (weight.requires_grad and torch.is_grad_enabled()):
+        return None
+    return linear(input, weight.quantized, bias, exact=weight.exact)
+
+
+def _is_stray_view(cls: type[QuantizedTensor], value: object) -> bool:
+    """Whether torch calls it a view of a quantized tensor, though it holds a copy of the values."""
+    return type(value) is Tensor and isinstance(value._base, cls)

@@ -1,0 +1,154 @@
+"""Writes to a quantized tensor. Each takes effect or raises; none is lost.
+
+Rounding the new values again would lose most of a small change, such as a merged adapter, so a
+written tensor becomes a float one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from bitlathe.nn._tensor import QuantizedTensor
+
+_AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
+_NOT_WRITING = {"requires_grad_", "detach_", "share_memory_"}
+_FIX = "assign to weight[...] or weight.data, or call bitlathe.dequantize(model) first"
+
+
+def targets(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a torch function writes to, by torch's naming conventions."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITING
+    if in_place or name in _WRITING_METHODS or kwargs.get("inplace"):
+        return tree_leaves(args[0] if args else kwargs.get("tensor"))
+    return tree_leaves(kwargs["out"]) if "out" in kwargs else []
+
+
+def become(tensor: QuantizedTensor, values: Tensor) -> None:
+    """Makes `tensor` into `values`, a tensor that nothing else holds, but keeps its identity."""
+    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+        if isinstance(tensor, torch.nn.Parameter):
+            if type(values) is Tensor:
+                values = torch.nn.Parameter(values, requires_grad=False)
+            else:
+                values._is_param = True  # type: ignore[attr-defined]
+            values.requires_grad_(tensor.requires_grad)
+            if tensor.grad is not None and tensor.shape == values.shape:
+                values.grad = tensor.grad.to(values.device, values.dtype)
+        if type(values) is type(tensor):
+            values._trains = values.requires_grad
+        own = tensor._own_attributes()
+        values.__dict__.update({k: v for k, v in tensor.__dict__.items() if k not in own})
+        # torch.utils.swap_tensors refuses a tensor that has a view or was ever compiled.
+        torch._C._swap_tensor_impl(tensor, values)
+        tensor.__class__, values.__class__ = values.__class__, tensor.__class__
+        tensor.__dict__, values.__dict__ = values.__dict__, tensor.__dict__
+
+
+def set_data(tensor: QuantizedTensor, values: object) -> None:
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        found = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise TypeError(f"a quantized weight's .data must be a float tensor, got {found}")
+    if isinstance(values, type(tensor)):
+        become(tensor, values.like())
+        return
+    with torch.inference_mode(False):
+        plain = values.as_subclass(Tensor).detach()
+        become(tensor, plain.clone() if plain.is_inference() else plain)
+
+
+def make_float(tensor: QuantizedTensor) -> None:
+    """Turns a quantized tensor, and any that it is a view of, into float tensors in place."""
+    parent, weight = tensor._parent or (tensor, None)
+    is_current = getattr(parent, "quantized", None) is weight and parent is not tensor
+    with torch.inference_mode(False), torch.no_grad():
+        if is_current and parent.dtype == tensor.dtype:
+            view = tensor.shape, tensor.stride(), tensor.storage_offset()
+            make_float(parent)
+            become(tensor, parent.detach().as_strided(*view).detach())
+        elif weight is None or isinstance(tensor, torch.nn.Parameter):
+            become(tensor, tensor.dequantize())
+        else:
+            raise RuntimeError(
+                f"cannot write to this view of a quantized weight that has since changed; {_FIX}"
+            )
+
+
+def writes_to(
+    cls: type[QuantizedTensor],
+    func: torch._ops.OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> bool:
+    """Whether an operator writes to a quantized tensor."""
+    if not func._schema.is_mutable:
+        return False
+    for index, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(argument.name)
+            if any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
+                return True
+    return False
+
+
+def refuse(func: torch._ops.OpOverload, args: Sequence[Any]) -> Any:
+    """Answers a write from inside torch, where it is too late to change the tensor's type."""
+    if func is torch.ops.aten.detach_.default:
+        return args[0]
+    # DistributedDataParallel copies the first rank's parameters over every rank's equal ones.
+    if func is torch.ops.aten.copy_.default and torch.equal(args[0], args[1]):
+        return args[0]
+    raise RuntimeError(f"{func} cannot write to a quantized weight; {_FIX}")
+
+
+class ReadOnlyTensor(Tensor):
+    """A slice or reshaping of a quantized tensor. It is a copy, so a write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            if not any(isinstance(target, cls) for target in targets(func, args, kwargs or {})):
+                return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            return guard(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+def read_only(values: Tensor) -> Tensor:
+    return (values if values.requires_grad else values.detach()).as_subclass(ReadOnlyTensor)
+
+
+def guard(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs a function that only reads its read-only arguments, and keeps their views read-only."""
+    if any(isinstance(target, ReadOnlyTensor) for target in targets(func, args, kwargs)):
+        raise RuntimeError(f"cannot write through a slice of a quantized weight; {_FIX}")
+    result = func(*args, **kwargs)
+    if not (args and isinstance(args[0], ReadOnlyTensor)):
+        return result
+    if isinstance(result, numpy.ndarray):
+        result.flags.writeable = False
+
+    def keep(value: Tensor) -> Tensor:
+        is_view = type(value) is Tensor and torch._C._is_alias_of(value, args[0])
+        return read_only(value) if is_view else value
+
+    return result if isinstance(result, torch.Size) else tree_map_only(Tensor, keep, result)

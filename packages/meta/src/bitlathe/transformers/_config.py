@@ -1,0 +1,65 @@
+"""The `quantization_config` that transformers passes around."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers.quantizers.auto import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from bitlathe._checkpoint.folder import CONFIG, METHOD
+from bitlathe._plan import Settings
+from bitlathe._weight import FORMAT_VERSION, check_version
+from bitlathe_core.errors import CheckpointError
+
+_SETTINGS = ("bits", "group_size", "head_bits", "skip", "per_layer")
+
+
+@register_quantization_config(METHOD)
+class BitlatheConfig(QuantizationConfigMixin):
+    """Has `from_pretrained` quantize each tensor as it loads. See `bitlathe.quantize`."""
+
+    def __init__(
+        self,
+        bits: int = 4,
+        group_size: int | None = 64,
+        *,
+        head_bits: int | None = None,
+        skip: Iterable[str] = (),
+        per_layer: Mapping[str, int] | None = None,
+        exact: bool = False,
+    ) -> None:
+        checked = Settings(bits, group_size, head_bits, skip, per_layer, exact)
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.bits, self.group_size = checked.bits, checked.group_size
+        self.head_bits, self.exact = checked.head_bits, checked.exact
+        self.skip, self.per_layer = checked.skip, checked.per_layer
+        self._exceptions: dict[str, Any] | None = None
+        """The weights of other bits or groups; known only while they are saved or loaded."""
+        self._weights_on_meta = False
+
+    def _settings(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in (*_SETTINGS, "exact")})
+
+    def to_dict(self) -> dict[str, Any]:
+        content = {"quant_method": METHOD, "format_version": FORMAT_VERSION}
+        content |= {name: getattr(self._settings(), name) for name in _SETTINGS}
+        return content if self._exceptions is None else content | {"exceptions": self._exceptions}
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Any:
+        check_version(CONFIG, config_dict.get("format_version", FORMAT_VERSION))
+        try:
+            config = cls(**{k: v for k, v in config_dict.items() if k in (*_SETTINGS, "exact")})
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{CONFIG} has a bad quantization_config: {error}") from error
+        config._exceptions = config_dict.get("exceptions")
+        config._weights_on_meta = bool(config_dict.get("weights_on_meta"))
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BitlatheConfig) and self._settings() == other._settings()

@@ -1,0 +1,93 @@
+"""The hooks that `from_pretrained` and `save_pretrained` call."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.core_model_loading import WeightRenaming
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from bitlathe._checkpoint.description import describe
+from bitlathe._checkpoint.folder import METHOD
+from bitlathe._checkpoint.saving import plain_tensors, unique_state
+from bitlathe._models import dequantize
+from bitlathe.transformers._config import BitlatheConfig
+from bitlathe.transformers._loading import FromFloats, FromStored, Loading
+from bitlathe.transformers._marks import finish_marking
+
+
+@register_quantizer(METHOD)
+class BitlatheQuantizer(HfQuantizer):
+    quantization_config: BitlatheConfig
+    _loading: Loading | None = None
+    """Only during `from_pretrained`."""
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        # The second call is the only place where transformers shows what "auto" came to.
+        if self._loading is not None:
+            self._loading.device_map = device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "transformers cannot shard bitlathe's weights; use bitlathe.distributed.load"
+            )
+        files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
+        kind = FromStored if self.pre_quantized else FromFloats
+        self._loading = kind(model, self.quantization_config, files)
+        self._loading.device_map = kwargs.get("device_map")
+        # A stored weight takes the path of a float one: its header is handed to our operation,
+        # which reads the other tensors itself. transformers would read them all ahead.
+        self.pre_quantized = False
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if isinstance(self._loading, FromStored):  # our files hold tensors as the model does
+            return [entry for entry in weight_conversions if isinstance(entry, WeightRenaming)]
+        return weight_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._loading is not None and param_name in self._loading.headers
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if self._loading is None or param_name not in self._loading.headers:
+            return param.element_size()
+        return self._loading.headers[param_name].on_meta().nbytes / max(1, param.numel())
+
+    def get_quantize_ops(self) -> Loading | None:
+        return self._loading
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loading, self._loading, self.pre_quantized = self._loading, None, True
+        assert loading is not None
+        loading.finish(model)
+        self.quantization_config._exceptions = None
+        self.quantization_config._weights_on_meta = False
+        finish_marking(model)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return model.state_dict(keep_vars=True), {}
+        state, _ = unique_state(model)
+        config = self.quantization_config
+        config._exceptions = describe(state, (config.bits, config.group_size))["exceptions"]
+        model.config.quantization_config = config
+        return plain_tensors(state), {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize(model)
+        return model if dtype is None else model.to(dtype)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
