@@ -57,7 +57,8 @@ def _fits(destination: torch.Tensor, shape: torch.Size, args: Sequence[object]) 
         dtype = _NUMBER_DTYPES.get(type(value))
         if isinstance(value, torch.Tensor):
             dtype = value.dtype
-            if torch._C._is_alias_of(value, destination) and _view(value) != _view(destination):
+            shared = value.untyped_storage() is destination.untyped_storage()
+            if shared and _view(value) != _view(destination):
                 return False
         if dtype is not None and not torch.can_cast(dtype, destination.dtype):
             return False
