@@ -10,6 +10,7 @@ from bitlathe._bench.results import Cell, Results
 from bitlathe_core.errors import BitlatheError
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -32,7 +33,7 @@ def draw(results: Results, path: Path) -> None:
     columns = min(3, len(races))
     rows = -(-len(races) // columns)
     figure = Figure(figsize=(max(7.5, 4.6 * columns), 3.3 * rows + 0.8), layout="constrained")
-    legend = {}
+    legend: dict[str, Artist] = {}
     for index, cells in enumerate(races.values()):
         axes = figure.add_subplot(rows, columns, index + 1)
         _draw_race(axes, results, cells)
@@ -52,9 +53,7 @@ def _draw_race(axes: Axes, results: Results, cells: list[Cell]) -> None:
     lefts = [index - 0.42 + width / 2 for index in range(len(cells))]
 
     speeds = [work / cell.ours.seconds for cell in cells]
-    bars = axes.bar(lefts, speeds, width, color=_OUR_COLOUR, label="bitlathe")
-    leads = [f"{lead:.1f}x" if (lead := cell.lead()) else "" for cell in cells]
-    axes.bar_label(bars, leads, fontsize=8)
+    axes.bar(lefts, speeds, width, color=_OUR_COLOUR, label="bitlathe")
     for place, family in enumerate(families):
         peers = [cell.fastest_of(family) for cell in cells]
         axes.bar(
@@ -65,6 +64,9 @@ def _draw_race(axes: Axes, results: Results, cells: list[Cell]) -> None:
             label=family,
         )
     for index, cell in enumerate(cells):
+        if lead := cell.lead():
+            top = speeds[index] / min(lead, 1)
+            axes.text(lefts[index], top, f"{lead:.2f}x", fontsize=8, ha="center", va="bottom")
         if limit := results.limit(cell):
             axes.hlines(work / limit, index - 0.42, index + 0.42, "0.3", "dotted", label="limit")
 

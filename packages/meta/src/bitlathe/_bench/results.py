@@ -142,8 +142,8 @@ class Results:
 
 def _read_cell(record: dict[str, Any]) -> Cell:
     record.pop("figures", None)
-    timings = {"ours": Timing(**record["ours"]), "peers": [Timing(**p) for p in record["peers"]]}
-    return Cell(**record | timings)
+    ours, peers = record.pop("ours"), record.pop("peers")
+    return Cell(ours=Timing(**ours), peers=[Timing(**peer) for peer in peers], **record)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
