@@ -55,12 +55,12 @@ def matmul(
     activation is None, "relu" or "gelu".
     """
     key = fingerprint(activation, a, b, bias)
-    call = None if key is None else _shortcuts.get(key)
-    if call is None:
+    known = None if key is None else _shortcuts.get(key)
+    if known is None:
         _check(a, b, bias, activation)
     a, b, shape = _fold(a, b)
-    if call is not None:
-        out = choose(*call).run(a, b, bias)
+    if known is not None:
+        out = choose(*known).run(a, b, bias)
     elif is_transformed():
         out = _reference.matmul(activation, a, b, bias)
     elif torch.compiler.is_compiling():
@@ -97,9 +97,9 @@ def _fold(
     a: torch.Tensor, b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...] | None]:
     """Two matrices or two equal batches of them, and the shape to give their product, if other."""
+    if a.ndim == 2 == b.ndim:
+        return a, b, None
     if b.ndim <= 2:
-        if a.ndim == 2 == b.ndim:
-            return a, b, None
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return rows, b if b.ndim == 2 else b[:, None], (*a.shape[:-1], *b.shape[1:])
     try:

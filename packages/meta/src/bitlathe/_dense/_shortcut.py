@@ -11,27 +11,26 @@ from bitlathe._choice import CACHE_SIZE
 from bitlathe._matrix import PLAIN_TYPES
 from bitlathe._operators import is_watched
 
-_STRIDED = torch.strided
-
 
 def fingerprint(option: object, *tensors: Any) -> Hashable | None:
     """All that the checks read, or None unless the tensors could go straight to any kernel."""
     if is_watched() or not (option is None or type(option) in (str, torch.dtype)):
         return None
-    needs_grad = torch.is_grad_enabled()
     key = [option]
-    for x in tensors:
-        if x is None:
-            key.append(None)
-        elif (
-            type(x) in PLAIN_TYPES
-            and x.layout is _STRIDED
-            and not (x.is_nested or x.is_neg() or (needs_grad and x.requires_grad))
-            and x.data_ptr()
-        ):
-            key += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.device
-        else:
-            return None
+    try:
+        for x in tensors:
+            if x is None:
+                key.append(None)
+            elif (
+                type(x) in PLAIN_TYPES
+                and x.data_ptr()
+                and not (x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
+            ):
+                key += x.shape, x.is_contiguous() or x.stride(), x.dtype, x.is_cpu or x.device
+            else:
+                return None
+    except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
+        return None
     return tuple(key)
 
 
