@@ -1,13 +1,13 @@
 """The conformance suite, on each instruction set that this processor has."""
 
 import pytest
+from cpu.suite import CpuConformance
 
-from bitlathe_core.testing import Conformance
 from bitlathe_cpu.backend import CpuBackend
 from bitlathe_cpu.runtime import instruction_sets
 
 
-class TestCpu(Conformance):
+class TestCpu(CpuConformance):
     @pytest.fixture(params=instruction_sets(), scope="class")
     @classmethod
     def backend(cls, request):

@@ -63,7 +63,7 @@ struct Output {
 };
 
 struct Kernels {
-  Method rounded[8][3];  // by bits - 1 and by span: 16, 32, 64
+  Method rounded[8][3];  // by bits - 1 and by the longest span allowed: 16, 32, 64
   Method exact[8];
   void (*finish)(const Output&);
   void (*dequantize_row[8])(const Layout&, const std::byte* weight, int64_t row, Dtype dtype,

@@ -61,9 +61,10 @@ void bind_operator(nb::module_& m) {
           NoGil())
       .def("plan", [](const Operator& op, bool exact, int64_t rows, int threads) {
         if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
-        const Plan plan(op.layout, method_for(op.kernels, op.layout, exact), rows, threads);
+        const Method& method = method_for(op.kernels, op.layout, exact);
+        const Plan plan(op.layout, method, rows, threads);
         nb::dict facts;
-        facts["expands"] = plan.expands;
+        facts["kernel"] = !method.from_codes[0] ? "exact" : plan.expands ? "many-row" : "few-row";
         facts["workers"] = plan.workers;
         facts["units"] = ceil_div(plan.slab_rows, plan.block_rows) * plan.block_units;
         facts["scratch_bytes"] = plan.slab_rows * plan.row_bytes;

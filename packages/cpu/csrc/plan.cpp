@@ -40,11 +40,10 @@ Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads
 }
 
 const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact) {
-  if (exact) return kernels.exact[layout.bits - 1];
-  // A span must lie in one group. A short row has too few spans for their rounding errors to
-  // average out, so it takes the finest.
+  // In a short row, the rounding errors of too few spans would not average out below 1e-2.
+  if (exact || layout.k < 128) return kernels.exact[layout.bits - 1];
   const auto fits = [&](int span) {
-    return layout.k >= 256 && layout.group % span == 0 && layout.padded_k % span == 0;
+    return layout.k >= 512 && layout.group % span == 0 && layout.padded_k % span == 0;
   };
   return kernels.rounded[layout.bits - 1][fits(64) ? 2 : fits(32) ? 1 : 0];
 }

@@ -53,7 +53,11 @@ constexpr Kernels kernels_for() {
   Kernels kernels{};
   unroll<8>([&](auto i) {
     constexpr int kBits = i + 1;
-    unroll<3>([&](auto j) { kernels.rounded[i][j] = Rounded<Isa, kBits, (16 << j)>::method(); });
+    // 16-bit sums of 8-bit codes need coarser activations, which a span of 64 cannot afford.
+    constexpr int kLongest = Isa::kShortSums && kBits == 8 ? 32 : 64;
+    kernels.rounded[i][0] = Rounded<Isa, kBits, 16>::method();
+    kernels.rounded[i][1] = Rounded<Isa, kBits, 32>::method();
+    kernels.rounded[i][2] = Rounded<Isa, kBits, kLongest>::method();
     kernels.exact[i] = Exact<Isa>::template method<kBits>();
     kernels.dequantize_row[i] = dequantize_row<Isa, kBits>;
   });

@@ -30,10 +30,7 @@ def linear(isa: str, call: LinearCall) -> Kernel:
         multiply(exact, x.data_ptr(), rows, weight, bias_address, out.data_ptr())
         return out
 
-    if exact:
-        return Kernel(f"{isa} exact", run, PANELS)
-    many = operator.plan(exact, rows, 1)["expands"]
-    return Kernel(f"{isa} {'many' if many else 'few'}-row", run, PANELS)
+    return Kernel(f"{isa} {operator.plan(exact, rows, 1)['kernel']}", run, PANELS)
 
 
 def embedding(isa: str, call: EmbeddingCall) -> Kernel:

@@ -1,0 +1,85 @@
+// Serves the calls that remote.py sends: `driver ISA`, where "best" asks the processor.
+// Every array has a heap block of its exact size, so that AddressSanitizer sees any overrun.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "isa.h"
+#include "operators.h"
+#include "pack.h"
+
+using namespace bitlathe::cpu;
+
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+struct Request {
+  int64_t is_linear, exact, n, k, bits, group, factor_dtype, dtype, rows;
+};
+
+Bytes read_array() {
+  int64_t size = 0;
+  if (std::fread(&size, sizeof size, 1, stdin) != 1) std::abort();
+  Bytes bytes(size);
+  if (size && std::fread(bytes.data(), size, 1, stdin) != 1) std::abort();
+  return bytes;
+}
+
+const Threads kThreads{
+    .parallel_for =
+        [](int64_t begin, int64_t end, int64_t, Threads::Body body, void* context) {
+          std::vector<std::jthread> pool;
+          for (int64_t i = begin; i < end; ++i) pool.emplace_back(body, i, i + 1, context);
+          return 0;
+        },
+    .get_count =
+        [](uint32_t* count) {
+          *count = 5;
+          return 0;
+        },
+};
+
+void serve(const Kernels& kernels, const Request& request) {
+  Bytes codes = read_array(), scales = read_array(), offsets = read_array();
+  const Bytes input = read_array(), bias = read_array();
+  const Layout layout(request.n, request.k, request.bits, request.group,
+                      Dtype(request.factor_dtype));
+  Bytes weight(layout.bytes, std::byte{0xff});  // a NaN in each dtype, wherever `pack` skips
+  pack(layout, {codes.data(), scales.data(), offsets.data()}, weight.data(), kThreads);
+
+  Bytes codes_back(codes.size()), scales_back(scales.size()), offsets_back(offsets.size());
+  unpack(layout, weight.data(), {codes_back.data(), scales_back.data(), offsets_back.data()},
+         kThreads);
+  if (codes_back != codes || scales_back != scales || offsets_back != offsets) std::abort();
+
+  const Operator op{kernels, kThreads, layout, Dtype(request.dtype)};
+  Bytes out(request.rows * (request.is_linear ? layout.n : layout.k) * size_of(op.dtype));
+  if (request.is_linear) {
+    linear(op, request.exact, {input.data(), request.rows, weight.data(), bias.data(), out.data()});
+  } else {
+    const auto* indices = reinterpret_cast<const int64_t*>(input.data());
+    dequantize(op, weight.data(), indices, request.rows, out.data());
+  }
+  std::fwrite(out.data(), out.size(), 1, stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+int main(int, char** argv) {
+  const InstructionSet* chosen = nullptr;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (std::strcmp(argv[1], "best") ? !std::strcmp(argv[1], set.name) : set.supported) {
+      chosen = &set;
+    }
+  }
+  std::printf("%s\n", chosen->name);
+  std::fflush(stdout);
+  for (Request request; std::fread(&request, sizeof request, 1, stdin) == 1;) {
+    serve(chosen->kernels, request);
+  }
+}

@@ -1,0 +1,18 @@
+"""The conformance suite, with one more case for each compiled kernel: width, span and rows."""
+
+from itertools import product
+
+import torch
+
+from bitlathe_core.testing import Conformance
+from bitlathe_core.testing._weight_cases import LinearCase
+
+
+class CpuConformance(Conformance):
+    @classmethod
+    def cases(cls, full=False):
+        dtypes = torch.float32, torch.float16
+        return super().cases(full) + [
+            LinearCase(bits, group, (19, 570), *dtypes, rows, False, True, "lossless")
+            for bits, group, rows in product(range(1, 9), (16, 32, 64), (1, 2, 3, 4, 5, 6, 19))
+        ]
