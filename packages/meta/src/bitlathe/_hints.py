@@ -16,7 +16,7 @@ HINTS = {
     "cpu": Hint(("cpu",), "pip install --force-reinstall ./packages/cpu  # in a clone of bitlathe"),
     "cuda": Hint(("cuda",)),
     "cutedsl": Hint(()),
-    "mps": Hint(("mps",)),
+    "mps": Hint(("mps",), 'pip install ".[mps]"  # in a clone of bitlathe'),
     "ascend": Hint(("npu",)),
     "arrayfire": Hint(()),
 }

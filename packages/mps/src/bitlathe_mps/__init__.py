@@ -1,0 +1,1 @@
+"""bitlathe's backend for Apple GPUs."""
