@@ -19,7 +19,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "distributed"):
+    if name in ("nn", "distributed", "compat"):
         return importlib.import_module(f"bitlathe.{name}")
     for module, names in _HOMES.items():
         if name in names.split():
