@@ -45,7 +45,9 @@ const Method& method_for(const Kernels& kernels, const Layout& layout, bool exac
   const auto fits = [&](int span) {
     return layout.k >= 512 && layout.group % span == 0 && layout.padded_k % span == 0;
   };
-  return kernels.rounded[layout.bits - 1][fits(64) ? 2 : fits(32) ? 1 : 0];
+  // This many outputs are a vocabulary, where rounding errors reach the logits undamped.
+  const bool is_head = layout.n >= 32000;
+  return kernels.rounded[layout.bits - 1][fits(64) && !is_head ? 2 : fits(32) ? 1 : 0];
 }
 
 }  // namespace bitlathe::cpu
