@@ -7,6 +7,7 @@ or autograd must see the call.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,15 +101,16 @@ def _checked(
 ) -> tuple[QuantizedWeight, Matrix, torch.dtype, bool]:
     """Validates a call, and returns its weight, the dtype that it runs in and its exactness."""
     check_flag("linear", "exact", exact)
+    if isinstance(w, Tensor) and hasattr(w, "quantized"):
+        layer_weight: Any = w
+        if layer_weight.transposed:
+            raise ValueError("linear: w must have shape [N, K], got a [K, N] weight; pass its .T")
+        w, exact = layer_weight.quantized, exact or layer_weight.exact
     if not isinstance(w, QuantizedWeight):
-        if not hasattr(w, "_as_operand"):
-            raise TypeError(
-                "linear: w must be a QuantizedWeight or a quantized layer's weight, got "
-                f"{type(w).__name__}; make one with bitlathe.quantize_weight"
-            )
-        w, layer_is_exact = w._as_operand()
-        exact = exact or layer_is_exact
-    assert isinstance(w, QuantizedWeight)
+        raise TypeError(
+            "linear: w must be a QuantizedWeight or a quantized layer's weight, got "
+            f"{type(w).__name__}; make one with bitlathe.quantize_weight"
+        )
     matrix = w._matrix
     if matrix is None:
         raise ValueError(

@@ -58,9 +58,10 @@ def best_device() -> torch.device:
     if accelerator is not None:
         for entry in registry().entries.values():
             backend = entry.backend
-            if backend and backend.automatic and backend.priority > 0:
-                if accelerator.type in backend.devices and entry.status().state == "ready":
-                    return torch.empty(0, device=accelerator).device
+            if not (backend and backend.automatic and backend.priority > 0):
+                continue
+            if accelerator.type in backend.devices and entry.status().state == "ready":
+                return torch.empty(0, device=accelerator).device
     return torch.device("cpu")
 
 

@@ -40,8 +40,6 @@ def eager(
         if output is not None:
             return output
     elif func == _SET_DATA:
-        if not isinstance(args[0], cls):
-            return func(args[0], args[1].dequantize())
         return _writes.set_data(*args)
     elif func in _EXPORTS:
         values = _writes.read_only(args[0].dequantize())
@@ -73,4 +71,4 @@ def _linear(
 
 def _is_stray_view(cls: type[QuantizedTensor], value: object) -> bool:
     """Whether torch calls it a view of a quantized tensor, though it holds a copy of the values."""
-    return type(value) is Tensor and isinstance(value._base, cls)
+    return type(value) is Tensor and isinstance(value._base, cls) and not value.is_meta

@@ -1,4 +1,4 @@
-"""The quantized layers, and the class that any other module takes when its weights are quantized."""
+"""The quantized layers, and the class that any other module takes once it is quantized."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def _handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def _is_quantized(tensor: Tensor) -> TypeGuard[QuantizedTensor]:
-    return hasattr(tensor, "_as_operand")
+    return hasattr(tensor, "quantized")
 
 
 def _view(

@@ -73,6 +73,7 @@ class QuantizedTensor(Tensor):
             self: QuantizedTensor = Tensor._make_wrapper_subclass(
                 cls, shape, strides, offset, dtype=dtype, device=weight.device
             )
+        _writes.keep_storage_private(cls)
         inner = [tensor for matrix in weight._matrices for tensor in matrix.tensors]
         self.__dict__.update({f"_inner{i}": tensor for i, tensor in enumerate(inner)})
         self.quantized, self.transposed, self.exact = weight, transposed, exact
@@ -129,15 +130,6 @@ class QuantizedTensor(Tensor):
             for tensor in matrix.tensors:
                 tensor.share_memory_()
         return self
-
-    def _as_operand(self) -> tuple[QuantizedWeight, bool]:
-        """The weight and its exactness, for `bitlathe.linear`."""
-        if self.transposed:
-            raise ValueError(
-                f"linear: w must have shape [N, K], got a transposed weight, {list(self.shape)}; "
-                "pass its .T"
-            )
-        return self.quantized, self.exact
 
     def _own_attributes(self) -> set[str]:
         own = {"quantized", "transposed", "exact", "_trains", "_parent", "_is_param"}

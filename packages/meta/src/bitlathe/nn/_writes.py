@@ -6,6 +6,7 @@ written tensor becomes a float one.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +66,28 @@ def set_data(tensor: QuantizedTensor, values: object) -> None:
         become(tensor, plain.clone() if plain.is_inference() else plain)
 
 
+@functools.cache
+def keep_storage_private(cls: type[QuantizedTensor]) -> torch.library.Library:
+    """Makes `plain.data = quantized` raise, where torch would leave `plain` with a null pointer.
+
+    That assignment calls no hook of either tensor, only this query. Our kernel for it sees just
+    the calls that involve a tensor subclass, and changes the answer just for ours.
+    """
+    query = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def answer(target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, cls) and not isinstance(target, cls):
+            return False
+        with torch._C.DisableTorchFunction():
+            return bool(
+                query._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+            )
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(query, answer, "PythonTLSSnapshot")
+    return library
+
+
 def make_float(tensor: QuantizedTensor) -> None:
     """Turns a quantized tensor, and any that it is a view of, into float tensors in place."""
     parent, weight = tensor._parent or (tensor, None)
@@ -120,9 +143,9 @@ class ReadOnlyTensor(Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if not all(issubclass(cls, kind) for kind in types):
-            if not any(isinstance(target, cls) for target in targets(func, args, kwargs or {})):
-                return NotImplemented
+        is_written = any(isinstance(target, cls) for target in targets(func, args, kwargs or {}))
+        if not is_written and not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             return guard(func, args, kwargs or {})
 

@@ -73,6 +73,7 @@ class Loading(ConversionOps):
             return {key: tensor.as_parameter()}
         path, _, attribute = key.rpartition(".")
         placeholder = tensor.like(tensor.quantized.to("meta")).as_parameter()
+        placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
         model.get_submodule(path)._parameters[attribute] = placeholder
         return self.for_disk(key, tensor)
 

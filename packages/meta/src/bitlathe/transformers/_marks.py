@@ -63,9 +63,9 @@ def finish_marking(model: Any) -> None:
     vars(model).pop("is_quantized", None)
     for module in model.modules():
         # On a GPU "auto" may gather a float copy of each routed expert; this reaches our kernels.
-        if hasattr(module, "is_transposed") and hasattr(module, "config"):
-            if module.config._experts_implementation == "auto":
-                module.config._experts_implementation_internal = "grouped_mm"
+        is_experts = hasattr(module, "is_transposed") and hasattr(module, "config")
+        if is_experts and module.config._experts_implementation == "auto":
+            module.config._experts_implementation_internal = "grouped_mm"
 
 
 def unmark(model: nn.Module) -> None:

@@ -1,0 +1,74 @@
+"""The torch operators behind compiled graphs and gradients."""
+
+import pytest
+import torch
+from weights.oracle import error, random_parts, values
+
+import bitlathe
+from bitlathe._operators import ops
+
+
+@pytest.fixture
+def w():
+    parts, perm = random_parts((2, 24, 40), 3, 16), torch.rand(2, 40).argsort()
+    return bitlathe.QuantizedWeight.from_codes(*parts, bits=3, group_size=16, perm=perm)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear", "linear_backward", "grouped_linear", "embedding", "dequantize"]
+)
+def test_opcheck(w, name):
+    (tensors, form), (others, other_form) = w._operands(0), w._operands(1)
+    x, grad = torch.randn(5, 40, requires_grad=True), torch.randn(5, 24, requires_grad=True)
+    experts = tensors + others, f"{form}\n{other_form}"
+    arguments = {
+        "linear": (x, tensors, form, torch.randn(24, requires_grad=True), False),
+        "linear_backward": (grad, tensors, form),
+        "grouped_linear": (x, torch.tensor([2, 5]), *experts, False, False),
+        "embedding": (torch.tensor([[3, 0], [23, 3]]), tensors, form, torch.bfloat16),
+        "dequantize": (tensors, form, torch.float32),
+    }
+    assert set(torch.library.opcheck(getattr(ops, name), arguments[name]).values()) == {"SUCCESS"}
+
+
+def test_tensors_that_do_not_fit_their_form_never_reach_a_kernel(w):
+    (first, *rest), form = w._operands()
+    with pytest.raises(ValueError, match="the weight's tensors must be"):
+        ops.linear(torch.ones(1, 40), [first[:1].flatten()[:4], *rest], form, None, False)
+    with pytest.raises(ValueError, match=r"got \[1, 39\]"):
+        ops.linear(torch.ones(1, 39), [first, *rest], form, None, False)
+    unknown = form.replace(w[0]._matrix.layout.name, "abacus")
+    with pytest.raises(bitlathe.CheckpointError, match="layout 'abacus'"):
+        ops.linear(torch.ones(1, 40), [first, *rest], unknown, None, False)
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, w):
+        super().__init__()
+        self.w = w
+
+    def forward(self, x):
+        return bitlathe.linear(x, self.w, exact=True)
+
+
+def test_linear_compiles_whole(w):
+    compiled = torch.compile(Holder(w[1]), fullgraph=True, backend="aot_eager")
+    x = torch.randn(3, 40, requires_grad=True)
+    output = compiled(x)
+    output.sum().backward()
+    assert error(output, x.double() @ values(w[1]).T) < 1e-5
+    assert error(x.grad[0], values(w[1]).sum(0)) < 1e-5
+
+
+def test_linear_exports_the_stored_format(w):
+    program = torch.export.export(Holder(w[1]), (torch.randn(3, 40),))
+    codes, scales = [*program.constants.values()][:2]
+    assert torch.equal(codes, w[1].codes)
+    assert torch.equal(scales, w[1].scales)
+    x = torch.randn(3, 40)
+    assert error(program.module()(x), x.double() @ values(w[1]).T) < 1e-5
+    scales.neg_()  # a change to the program's own tensors is seen
+    plain = w[1].dequantize().double()
+    offsets = torch.empty(24, 40).double()
+    offsets[:, w[1].perm.long()] = w[1].offsets.double().repeat_interleave(16, 1)[:, :40]
+    assert error(program.module()(x), x.double() @ (2 * offsets - plain).T) < 1e-5
