@@ -1,11 +1,11 @@
 import os
 
 import pytest
-
-import bitlathe
 from arrayfire import helpers
 from arrayfire.standins import Standins
-from bitlathe_arrayfire import get_backend, set_backend
+
+import bitlathe
+from bitlathe_arrayfire import BackendType, get_backend, set_backend
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +30,8 @@ def kind(request, installation):
     set_backend(request.param)
     is_standin = installation in get_backend().library.path.parents
     assert is_standin != (request.param in helpers.real_kinds())
+    if request.param is BackendType.unified:  # so that a real one has a real backend behind it
+        assert get_backend().clib.af_set_backend(BackendType.cpu.value) == 0
     return request.param
 
 

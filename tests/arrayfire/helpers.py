@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from arrayfire.standins import run_python
 
 import bitlathe
-from arrayfire.standins import run_python
 from bitlathe_arrayfire import BackendType, get_backend
 
 REAL_PATH = os.environ.get("AF_PATH", "")

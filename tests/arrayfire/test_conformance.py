@@ -1,6 +1,6 @@
 import pytest
-
 from arrayfire import helpers
+
 from bitlathe_arrayfire import BackendType, tiles
 from bitlathe_arrayfire.backend import ArrayFireBackend
 from bitlathe_core.testing import Conformance

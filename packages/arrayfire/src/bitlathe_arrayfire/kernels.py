@@ -57,7 +57,7 @@ def mul(device: Device, call: MulCall, a: Tensor | complex, b: Tensor | complex)
     left, right = _as_tensor(a), _as_tensor(b)
     shape = torch.broadcast_tensors(left, right)[0].shape
     # As in torch, a single value on the right is not rounded to a 16-bit result's dtype first.
-    if not (call.dtype.is_floating_point and _is_single(right)):
+    if not (call.dtype.is_floating_point and right.numel() == 1):
         right = right.to(call.dtype)
     left, right = (_flat(operand, shape).to(dtype) for operand in (left.to(call.dtype), right))
 
@@ -79,10 +79,6 @@ def _as_tensor(operand: Tensor | complex) -> Tensor:
     else:
         dtype = torch.float64 if isinstance(operand, float) else torch.complex128
     return torch.tensor(operand, dtype=dtype, device="cpu")
-
-
-def _is_single(tensor: Tensor) -> bool:
-    return all(n == 1 or not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _flat(tensor: Tensor, shape: torch.Size) -> Tensor:

@@ -34,6 +34,6 @@ def check(device: Device) -> None:
         got = kernels.linear(device, call, x.float(), parts, None)
         if not torch.equal(got, (x @ w.T).float()):
             raise ArrayFireError(
-                f"ArrayFire's {device.kind.name} device {device.index} returned wrong numbers for a "
-                f"linear of {rows} rows; update its driver, or pick another with set_backend"
+                f"ArrayFire's {device.kind.name} device {device.index} returned wrong numbers for "
+                f"a linear of {rows} rows; update its driver, or pick another with set_backend"
             )

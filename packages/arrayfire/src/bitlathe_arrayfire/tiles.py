@@ -91,5 +91,5 @@ def _integers(device: Device, *values: int) -> Array:
 
 
 def _every_value(dtype: torch.dtype) -> torch.Tensor:
-    """What each 16-bit pattern means. ArrayFire cannot reinterpret bits, but it can look them up."""
+    """What each 16-bit pattern means. ArrayFire cannot reinterpret bits, but can look them up."""
     return torch.arange(2**16, device="cpu").to(torch.uint16).view(dtype).float()

@@ -21,7 +21,7 @@ class DeviceWeight(NamedTuple):
     info: WeightInfo
     planes: list[Array]
     factors: Array
-    """16-bit ones are held as integers: ArrayFire has no bfloat16, and a device may lack float16."""
+    """16-bit ones are integers: ArrayFire has no bfloat16, and devices may lack float16."""
 
 
 _watched: set[int] = set()
