@@ -25,7 +25,7 @@ class System(NamedTuple):
     folders: tuple[str, ...]
 
 
-_SUBFOLDERS = ("", "lib", "lib64", "bin")
+_SUBFOLDERS = ("", "lib64", "lib", "bin")
 LINUX = System(
     format="ELF",
     filenames=("lib{}.so", "lib{}.so.[0-9]*"),
