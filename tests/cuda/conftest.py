@@ -1,0 +1,20 @@
+import pytest
+from cuda import host
+from cuda.machine import HAS_GPU, MODELS, Machine
+
+collect_ignore = [] if HAS_GPU else ["test_on_a_gpu.py"]
+
+
+@pytest.fixture(scope="session")
+def program():
+    return host.build()
+
+
+@pytest.fixture
+def machine(monkeypatch, program):
+    """Makes a Machine with GPUs of the given compute capabilities, or Models."""
+
+    def make(*gpus, program=program):
+        return Machine(monkeypatch, program, [MODELS.get(gpu, gpu) for gpu in gpus or [90]])
+
+    return make
