@@ -18,10 +18,10 @@ def build(problem: Problem, bits: int, exact: bool) -> Entrant:
     columns = torch.arange(problem.k) // group
     values = codes * scales[:, columns] + offsets[:, columns]
     weight = bitlathe.QuantizedWeight.from_codes(
-        *(problem.tiled(part).to(problem.device) for part in (codes, scales.half(), offsets)),
+        *(problem.tiled(part) for part in (codes, scales.half(), offsets)),
         bits=bits,
         group_size=problem.group_size,
-    )
+    ).to(problem.device)
     # A deep copy, with the unpacking done once for all copies.
     rebuild, stored = weight.__reduce__()
     weights = [rebuild(*stored) for _ in range(problem.copies(weight.nbytes))]

@@ -6,7 +6,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,20 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class MulCell:
+    """The seconds for `torch.mul` of two [rows, k] tensors, with our override and without."""
+
+    rows: int
+    k: int
+    ours: float
+    stock: float
+
+    def __post_init__(self) -> None:
+        if not (0 < self.ours < math.inf and 0 < self.stock < math.inf):
+            raise ValueError(f"times of {self.ours} and {self.stock} seconds")
+
+
+@dataclass(frozen=True)
 class Results:
     machine: str
     threads: int
@@ -73,6 +87,8 @@ class Results:
     missing: dict[str, str]
     """How to get each family of peers that was not there."""
     cells: list[Cell]
+    mul: list[MulCell] = field(default_factory=list)
+    """Empty unless the backend overrides it."""
 
     @property
     def title(self) -> str:
@@ -133,6 +149,7 @@ class Results:
             data.pop("means", None)
             if not data["cells"]:
                 raise ValueError("it has no cells")
+            data["mul"] = [MulCell(**record) for record in data.get("mul", [])]
             return Results(**data | {"cells": [_read_cell(cell) for cell in data["cells"]]})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(

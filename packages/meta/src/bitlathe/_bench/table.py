@@ -16,6 +16,8 @@ def render(results: Results) -> str:
     for (n, k, rows), cells in results.races().items():
         lines += ["", f"{n} x {k}, {rows} row{'s' * (rows != 1)}, in microseconds", ""]
         lines += _align(_rows(results, cells))
+    if results.mul:
+        lines += ["", "torch.mul, in microseconds", "", *_align(_mul_rows(results))]
 
     notes = [f"{family} was not raced; {remedy}" for family, remedy in results.missing.items()]
     declined: dict[str, set[str]] = {}
@@ -45,6 +47,14 @@ def _rows(results: Results, cells: list[Cell]) -> list[list[str]]:
         rows.append([str(cell.bits), *ours, *theirs, *figures([cell])])
     if len(cells) > 1 and shown:
         rows.append(["geomean", "", "", *[""] * len(families), *figures(cells)])
+    return rows
+
+
+def _mul_rows(results: Results) -> list[list[str]]:
+    rows = [["shape", "bitlathe", "torch", "lead"]]
+    for cell in results.mul:
+        times = (f"{seconds * 1e6:,.1f}" for seconds in (cell.ours, cell.stock))
+        rows.append([f"{cell.rows} x {cell.k}", *times, _figure("lead", cell.stock / cell.ours)])
     return rows
 
 

@@ -1,0 +1,46 @@
+"""The peers on an Ascend NPU, and facts about this one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bitlathe._bench.entrant import TILE, Entrant, Peer, Problem
+from bitlathe._registry import ready_backend
+
+FAMILIES = ("torch",)
+EXACT_FAMILIES = ("torch",)
+
+
+def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer]:
+    name = "float32" if exact else "float16"
+    return [Peer(family, name, range(1, 9), partial(_torch_linear, getattr(torch, name)))]
+
+
+def description() -> str:
+    return str(_npu().get_device_name())
+
+
+def cache_bytes() -> int:
+    return int(_npu().get_device_properties().L2_cache_size)
+
+
+def _npu() -> Any:
+    ready_backend("ascend")  # says what is missing
+    return torch.get_device_module("npu")
+
+
+def _torch_linear(dtype: torch.dtype, problem: Problem) -> Entrant:
+    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0)).to(dtype)
+    weight = problem.tiled(tile).to(problem.device)
+    weights = [weight.clone() for _ in range(problem.copies(weight.nbytes))]
+
+    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
+        x = x.to(dtype)
+        return [partial(torch.nn.functional.linear, x, w) for w in weights]
+
+    return Entrant(bind, tile.float(), weight.nbytes, tolerance=1e-2)
