@@ -13,6 +13,6 @@ class CpuConformance(Conformance):
     def cases(cls, full=False):
         dtypes = torch.float32, torch.float16
         return super().cases(full) + [
-            LinearCase(bits, group, (19, 570), *dtypes, rows, False, True, "lossless")
-            for bits, group, rows in product(range(1, 9), (16, 32, 64), (1, 2, 3, 4, 5, 6, 19))
+            LinearCase(bits, group, (35, 570), *dtypes, rows, False, True, "lossless")
+            for bits, group, rows in product(range(1, 9), (16, 32, 64), (*range(1, 7), 19, 20))
         ]

@@ -5,8 +5,9 @@
 
 namespace bitlathe::cpu {
 
-constexpr int kMaxPanels = 4;         // that a kernel multiplies at once
-constexpr int kMaxBandRows = 6;       // likewise
+constexpr int kMaxPanels = 4;    // that a kernel multiplies at once
+constexpr int kMaxBandRows = 6;  // likewise
+constexpr int kStreamingRows = 2;
 constexpr int kTileBytes = 24 << 10;  // fits in L1, beside the activations that stream past it
 
 // A stretch of inputs of the panels that a kernel multiplies at once.
@@ -63,7 +64,8 @@ struct Output {
 };
 
 struct Kernels {
-  Method rounded[8][3];  // by bits - 1 and by the longest span allowed: 16, 32, 64
+  Method rounded[8][3];    // by bits - 1 and by the longest span allowed: 16, 32, 64
+  Method streaming[8][3];  // the same for up to kStreamingRows, where memory is the limit
   Method exact[8];
   void (*finish)(const Output&);
   void (*dequantize_row[8])(const Layout&, const std::byte* weight, int64_t row, Dtype dtype,

@@ -86,13 +86,14 @@ class Slab {
     const int64_t bands = ceil_div(rows, plan_.band_rows);
     const int turn_lines = method_.turn / kBlockInputs * layout_.bits;
     const int band_lines = static_cast<int>(ceil_div(turn_lines, bands));
+    const int64_t lone_ahead = kPrefetchBytes / std::min(method_.panels, 2);
 
     for (int64_t at = 0; at < layout_.padded_k; at += plan_.chunk_inputs) {
       const Chunk chunk = chunk_at(panel, panel_stride, at, tile);
       if (plan_.expands) method_.expand(chunk);
       // Bands that share a chunk also share the fetching of the next one.
       const int64_t turn_bytes = chunk.inputs / method_.turn * kLineBytes;
-      const int64_t ahead = bands > 1 || plan_.expands ? turn_lines * turn_bytes : kPrefetchBytes;
+      const int64_t ahead = bands > 1 || plan_.expands ? turn_lines * turn_bytes : lone_ahead;
       const int64_t records_at = at / method_.span * method_.record_bytes;
       int line = 0;
       for (int64_t row = 0; row < rows; row += plan_.band_rows, line += band_lines) {
@@ -140,7 +141,7 @@ class Slab {
 
 void linear(const Operator& op, bool exact, const LinearArguments& arguments) {
   if (arguments.rows < 1) return;
-  const Method& method = method_for(op.kernels, op.layout, exact);
+  const Method& method = method_for(op.kernels, op.layout, exact, arguments.rows);
   const Plan plan(op.layout, method, arguments.rows, op.threads.count());
   const std::unique_ptr<Line[]> records(
       new Line[ceil_div(std::min(plan.slab_rows, arguments.rows) * plan.row_bytes, kLineBytes)]);

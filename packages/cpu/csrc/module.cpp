@@ -61,7 +61,7 @@ void bind_operator(nb::module_& m) {
           NoGil())
       .def("plan", [](const Operator& op, bool exact, int64_t rows, int threads) {
         if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
-        const Method& method = method_for(op.kernels, op.layout, exact);
+        const Method& method = method_for(op.kernels, op.layout, exact, rows);
         const Plan plan(op.layout, method, rows, threads);
         nb::dict facts;
         facts["kernel"] = !method.from_codes[0] ? "exact" : plan.expands ? "many-row" : "few-row";

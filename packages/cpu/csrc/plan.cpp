@@ -39,7 +39,7 @@ Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads
   block_rows = even_part(slab_rows, std::min<int64_t>(kMaxBlockRows, for_threads), band_rows);
 }
 
-const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact) {
+const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact, int64_t rows) {
   // In a short row, the rounding errors of too few spans would not average out below 1e-2.
   if (exact || layout.k < 128) return kernels.exact[layout.bits - 1];
   const auto fits = [&](int span) {
@@ -47,7 +47,8 @@ const Method& method_for(const Kernels& kernels, const Layout& layout, bool exac
   };
   // This many outputs are a vocabulary, where rounding errors reach the logits undamped.
   const bool is_head = layout.n >= 32000;
-  return kernels.rounded[layout.bits - 1][fits(64) && !is_head ? 2 : fits(32) ? 1 : 0];
+  const auto& methods = rows <= kStreamingRows ? kernels.streaming : kernels.rounded;
+  return methods[layout.bits - 1][fits(64) && !is_head ? 2 : fits(32) ? 1 : 0];
 }
 
 }  // namespace bitlathe::cpu

@@ -21,6 +21,6 @@ struct Plan {
   int64_t workers;
 };
 
-const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact);
+const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact, int64_t rows);
 
 }  // namespace bitlathe::cpu

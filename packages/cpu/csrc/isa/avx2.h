@@ -9,7 +9,7 @@ namespace bitlathe::cpu {
 namespace {
 
 struct Avx2 : Vectors<8> {
-  static constexpr int kPanels = 1, kRows = 6;
+  static constexpr int kPanels = 1, kRows = 6, kStreamingPanels = 2;
   static constexpr bool kShortSums = true, kSignedCodes = false;
 
   static Ints broadcast(const void* word) { return Ints(_mm256_set1_ps(load<float>(word))); }

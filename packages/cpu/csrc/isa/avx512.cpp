@@ -7,7 +7,7 @@ namespace bitlathe::cpu {
 namespace {
 
 struct Avx512 : Vectors<16> {
-  static constexpr int kPanels = 4, kRows = 6;
+  static constexpr int kPanels = 4, kRows = 6, kStreamingPanels = 4;
   static constexpr bool kShortSums = false, kSignedCodes = false;
 
   static Ints broadcast(const void* word) { return Ints{} + load<int32_t>(word); }

@@ -7,7 +7,7 @@ namespace bitlathe::cpu {
 namespace {
 
 struct Neon : Vectors<4> {
-  static constexpr int kPanels = 1, kRows = 5;
+  static constexpr int kPanels = 1, kRows = 5, kStreamingPanels = 2;
   static constexpr bool kShortSums = false, kSignedCodes = true;
 
   // sdot can take its activations from one lane, so a plain load does.

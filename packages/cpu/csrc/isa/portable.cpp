@@ -5,7 +5,7 @@ namespace bitlathe::cpu {
 namespace {
 
 struct Portable : Vectors<4> {
-  static constexpr int kPanels = 1, kRows = 2;
+  static constexpr int kPanels = 1, kRows = 2, kStreamingPanels = 1;
   static constexpr bool kShortSums = true, kSignedCodes = false;
 
   typedef uint16_t Shorts __attribute__((vector_size(16)));

@@ -1,6 +1,7 @@
 // Builds every kernel for one instruction set, which is a class derived from Vectors<lanes> with:
 //
 //   kPanels, kRows   the panels and rows whose sums fit in its registers
+//   kStreamingPanels the panels to take at once for one or two rows
 //   kShortSums       whether `dot` keeps two 16-bit sums per lane; if so, `widen` adds the two
 //   kSignedCodes     whether `dot` reads codes as signed bytes
 //   broadcast(p)     the 4 bytes at p, in the form that `dot` takes as its activations
@@ -47,17 +48,39 @@ template <class Isa>
   return turns * kSums * Isa::kLanes * kStepInputs;
 }
 
+// Few rows leave registers for more panels, and memory delivers two streams faster than one.
+template <class Isa>
+struct Streaming : Isa {
+  static constexpr int kPanels = Isa::kStreamingPanels;
+};
+
+template <class Isa, int Bits, int Span>
+constexpr Method streaming_method() {
+  Method method = Rounded<Isa, Bits, Span>::method();
+  if constexpr (Isa::kStreamingPanels != Isa::kPanels) {
+    using Wide = Rounded<Streaming<Isa>, Bits, Span>;
+    method.panels = Isa::kStreamingPanels;
+    method.band_rows = kStreamingRows;
+    unroll<kStreamingRows>([&](auto i) {
+      method.from_codes[i] = Wide::template multiply<i + 1, typename Wide::Packed>;
+    });
+  }
+  return method;
+}
+
 template <class Isa>
 constexpr Kernels kernels_for() {
-  static_assert(Isa::kPanels <= kMaxPanels && Isa::kRows <= kMaxBandRows);
+  static_assert(Isa::kPanels <= kMaxPanels && Isa::kStreamingPanels <= kMaxPanels);
+  static_assert(Isa::kRows <= kMaxBandRows);
   Kernels kernels{};
   unroll<8>([&](auto i) {
     constexpr int kBits = i + 1;
-    // 16-bit sums of 8-bit codes need coarser activations, which a span of 64 cannot afford.
-    constexpr int kLongest = Isa::kShortSums && kBits == 8 ? 32 : 64;
-    kernels.rounded[i][0] = Rounded<Isa, kBits, 16>::method();
-    kernels.rounded[i][1] = Rounded<Isa, kBits, 32>::method();
-    kernels.rounded[i][2] = Rounded<Isa, kBits, kLongest>::method();
+    unroll<3>([&](auto j) {
+      // 16-bit sums of 8-bit codes need coarser activations, which a span of 64 cannot afford.
+      constexpr int kSpan = Isa::kShortSums && kBits == 8 && j == 2 ? 32 : 16 << j;
+      kernels.rounded[i][j] = Rounded<Isa, kBits, kSpan>::method();
+      kernels.streaming[i][j] = streaming_method<Isa, kBits, kSpan>();
+    });
     kernels.exact[i] = Exact<Isa>::template method<kBits>();
     kernels.dequantize_row[i] = dequantize_row<Isa, kBits>;
   });
