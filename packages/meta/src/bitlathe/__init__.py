@@ -1,27 +1,71 @@
 """PyTorch models with 1- to 8-bit weights, fast, on whatever hardware is there."""
 
-import importlib
-from typing import Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-_HOMES = {
-    "bitlathe_core.errors": "BitlatheError CheckpointError NoBackendError FallbackWarning",
-    "bitlathe_core": "LibraryNotFound",
-    "bitlathe._choice": "backends explain use",
-    "bitlathe._dense": "matmul mul scaled_matmul",
-    "bitlathe._overrides": "enable_overrides override",
-    "bitlathe._weight": "QuantizedWeight",
-    "bitlathe._rounding": "quantize_weight",
-    "bitlathe._linear": "linear",
-    "bitlathe._models": "quantize dequantize",
-    "bitlathe._checkpoint": "load save",
-    "bitlathe.transformers": "BitlatheConfig",
+from bitlathe import nn
+from bitlathe._choice import backends, explain, use
+from bitlathe._dense import matmul, mul, scaled_matmul
+from bitlathe._linear import linear
+from bitlathe._rounding import quantize_weight
+from bitlathe._weight import QuantizedWeight
+from bitlathe_core.errors import BitlatheError, CheckpointError, FallbackWarning, NoBackendError
+
+__all__ = [
+    "BitlatheError",
+    "CheckpointError",
+    "FallbackWarning",
+    "LibraryNotFound",
+    "NoBackendError",
+    "QuantizedWeight",
+    "backends",
+    "dequantize",
+    "enable_overrides",
+    "explain",
+    "linear",
+    "load",
+    "matmul",
+    "mul",
+    "nn",
+    "override",
+    "quantize",
+    "quantize_weight",
+    "save",
+    "scaled_matmul",
+    "use",
+]
+
+# These are imported when first named, which keeps `import bitlathe` quick.
+_LAZY_MODULES = ("compat", "distributed")
+_LAZY_NAMES = {
+    "BitlatheConfig": "bitlathe.transformers",
+    "LibraryNotFound": "bitlathe_core",
+    "dequantize": "bitlathe._models",
+    "enable_overrides": "bitlathe._overrides",
+    "load": "bitlathe._checkpoint",
+    "override": "bitlathe._overrides",
+    "quantize": "bitlathe._models",
+    "save": "bitlathe._checkpoint",
 }
 
+if _TYPE_CHECKING:
+    from bitlathe import compat as compat
+    from bitlathe import distributed as distributed
+    from bitlathe._checkpoint import load, save
+    from bitlathe._models import dequantize, quantize
+    from bitlathe._overrides import enable_overrides, override
+    from bitlathe.transformers import BitlatheConfig as BitlatheConfig
+    from bitlathe_core import LibraryNotFound
+else:
 
-def __getattr__(name: str) -> Any:
-    if name in ("nn", "distributed", "compat"):
-        return importlib.import_module(f"bitlathe.{name}")
-    for module, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return _import_module(f"bitlathe.{name}")
+        if name not in _LAZY_NAMES:
+            raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(_LAZY_NAMES[name]), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__
