@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from bitlathe._models import check_model, replacing, tell_transformers
 from bitlathe._plan import slots
 from bitlathe_core.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from bitlathe._formats.entry import Foreign
+
 
 def load(
     source: Source,
@@ -23,16 +26,20 @@ def load(
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | None = None,
     revision: str | None = None,
+    filename: str | None = None,
     into: nn.Module | None = None,
     exact: bool = False,
 ) -> Any:
-    """Loads a quantized model from a folder or the Hub, one tensor at a time, and returns it.
+    """Loads a quantized model from a folder, a file or the Hub, a tensor at a time.
+
+    It reads our format, GPTQ, AWQ, compressed-tensors, MLX and GGUF, and keeps their codes.
+    `filename` picks one model where a folder or repository has several.
 
     It builds the transformers class that the config names, or fills `into`: any module of the
     saved one's structure, float or quantized, and on any device or on meta. `dtype` is that of the
     activations and float tensors, by default as saved. No pickle or remote code is ever run.
     """
-    return Loader("load", source, device, dtype, revision, exact).load(into)
+    return Loader("load", source, device, dtype, revision, exact, filename).load(into)
 
 
 class Loader:
@@ -46,12 +53,19 @@ class Loader:
         dtype: torch.dtype | None,
         revision: str | None,
         exact: bool,
+        filename: str | None = None,
     ) -> None:
+        from bitlathe._formats.finding import open_foreign
+
         self.operation = operation
         self.device = usable_device(operation, device)
         if dtype is not None:
             check_float_dtype(operation, "dtype", dtype)
         self.dtype, self.exact = dtype, check_flag(operation, "exact", exact)
+        self.config: dict[str, Any] = {"quantization_config": {}}
+        self.foreign = open_foreign(source, revision, filename)
+        if self.foreign is not None:
+            return
         self.config = read_config(find_folder(source, [CONFIG], revision))
         everything = ["*.json", "model*.safetensors", *TOKENIZER_FILES]
         self.folder: Path = find_folder(source, everything, revision)
@@ -60,6 +74,9 @@ class Loader:
     def load(self, into: nn.Module | None, weights_on_meta: bool = False) -> Any:
         if into is not None:
             check_model(self.operation, into, "into")
+        if self.foreign is not None:
+            return self._import(self.foreign, into, weights_on_meta)
+        if into is not None:
             return self._fill(into, weights_on_meta)
         if "model_type" not in self.config:
             raise CheckpointError(
@@ -71,6 +88,24 @@ class Loader:
 
         options = {"exact": self.exact, "weights_on_meta": weights_on_meta}
         return build(self.folder, self.device, self.dtype, options)
+
+    def _import(self, foreign: Foreign, into: nn.Module | None, weights_on_meta: bool) -> nn.Module:
+        """Loads another tool's checkpoint. Every name and shape is checked before any is read."""
+        from bitlathe._formats.placing import Placed
+
+        model = into
+        if model is None:
+            require_transformers()
+            from bitlathe._formats import building
+
+            model = building.skeleton(foreign, self.dtype)
+            self.dtype = None  # the skeleton has it now, but for the layers that need float32
+        self.checkpoint = placed = Placed(foreign, model, self.dtype)
+        self._sources(model.state_dict(keep_vars=True))
+        placed.warn_of_floats()
+        if into is None:
+            building.compute_buffers(foreign, model)
+        return self._fill(model, weights_on_meta)
 
     def _fill(self, model: nn.Module, weights_on_meta: bool) -> nn.Module:
         """Reads everything before it changes anything."""
@@ -84,7 +119,8 @@ class Loader:
                 )
         places = {slot.key: slot for slot in slots(model)}
         values: dict[str, Tensor] = {}
-        for key, name in sources.items():
+        # The largest come first, so that their scratch memory does not add to the peak.
+        for key, name in sorted(sources.items(), key=lambda pair: -state[pair[0]].numel()):
             if name in self.checkpoint.headers and key not in places:
                 raise CheckpointError(
                     f"{self.checkpoint.files[name]}: {name} is quantized, but is not a parameter"

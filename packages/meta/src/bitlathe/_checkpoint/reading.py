@@ -31,7 +31,7 @@ class Checkpoint:
         self._is_float: dict[str, bool] = {}
         small: dict[str, Tensor] = {}
         for path in files:
-            with _opened(path) as file:
+            with opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     if name in self.files:
                         raise CheckpointError(f"{name} is in both {self.files[name]} and {path}")
@@ -81,7 +81,7 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         """A tensor that maps its file for as long as it lives."""
-        with _opened(self.files[name]) as file:
+        with opened(self.files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor
 
@@ -92,7 +92,10 @@ class Checkpoint:
         header = self.headers[name]
         names = [name + suffix for suffix in SUFFIXES if name + suffix in self.files]
         with self._blaming(name):
-            tensors = {key: self.tensor(key) for key in names}
+            tensors = {}
+            for path in {self.files[key] for key in names}:
+                with opened(path) as file:
+                    tensors |= {k: file.get_tensor(k) for k in names if self.files[k] == path}
             if shard is not None:
                 header, tensors = cut(name, header, tensors, shard)
             return from_tensors(name, header, tensors, lambda key: tensors[key].to(device))
@@ -106,7 +109,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with torch.device("cpu"), safe_open(path, framework="pt") as file:
             yield file

@@ -141,6 +141,11 @@ def _copy_tokenizer(model: Any, folder: Path) -> None:
     if not model.name_or_path:
         return
     try:
+        if Path(model.name_or_path).is_file():
+            from bitlathe._formats.gguf.tokenizer import read_tokenizer
+
+            read_tokenizer(Path(model.name_or_path)).save_pretrained(folder)
+            return
         revision = getattr(model.config, "_commit_hash", None)
         source = find_folder(str(model.name_or_path), TOKENIZER_FILES, revision)
     except CheckpointError as error:

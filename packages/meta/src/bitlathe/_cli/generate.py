@@ -6,7 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from bitlathe._cli.options import BITS, EXACT, GROUP_SIZE, MODEL, group_size_from
+from bitlathe._cli.options import (
+    BITS,
+    EXACT,
+    FILENAME,
+    GROUP_SIZE,
+    MODEL,
+    REVISION,
+    group_size_from,
+)
 
 
 def generate(
@@ -19,6 +27,8 @@ def generate(
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
     device: Annotated[str | None, Option(help="By default the best one that is ready.")] = None,
     exact: EXACT = False,
+    filename: FILENAME = None,
+    revision: REVISION = None,
 ) -> None:
     """Answer a prompt with a quantized model, or with a float one that is quantized as it loads."""
     import torch
@@ -32,8 +42,9 @@ def generate(
     where = best_device() if device is None else usable_device("generate", device)
     if where.type == "meta":
         raise ValueError("generate: the device 'meta' holds no values; name another, such as 'cpu'")
-    asked = {} if bits is None else {"bits": bits}
-    source = ModelSource("generate", model, asked | group_size_from(group_size), exact)
+    asked: dict[str, int | None] = {} if bits is None else {"bits": bits}
+    asked |= group_size_from(group_size)
+    source = ModelSource("generate", model, asked, exact, revision=revision, filename=filename)
     if not source.kind.can_generate():
         raise ValueError(
             f"generate: {model} is a {source.kind.__name__}, which does not generate text; "

@@ -4,7 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-MODEL = Annotated[str, Argument(help="A folder, or a name on the Hugging Face Hub.")]
+MODEL = Annotated[str, Argument(help="A folder, a GGUF file, or a name on the Hugging Face Hub.")]
+FILENAME = Annotated[str | None, Option(help="The file to load, where there are several models.")]
+REVISION = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 BITS = Annotated[int | None, Option(help="Bits per weight, from 1 to 8.  [default: 4]")]
 GROUP_SIZE = Annotated[
     str | None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bitlathe._cli.options import BITS, GROUP_SIZE, MODEL, group_size_from
+from bitlathe._cli.options import BITS, FILENAME, GROUP_SIZE, MODEL, REVISION, group_size_from
 
 
 def quantize(
@@ -22,8 +22,10 @@ def quantize(
     per_layer: Annotated[
         list[str] | None, Option(help="PATTERN=BITS, such as '*.down_proj=6'; repeatable.")
     ] = None,
+    filename: FILENAME = None,
+    revision: REVISION = None,
 ) -> None:
-    """Quantize a model, and write it with its tokenizer to a folder."""
+    """Quantize a model, or convert another tool's, and write it with its tokenizer to a folder."""
     import torch
 
     from bitlathe._checkpoint import save
@@ -32,7 +34,8 @@ def quantize(
     given = {"bits": bits, "head_bits": head_bits, "skip": skip, "per_layer": _widths(per_layer)}
     asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     _check_destination(out)
-    source = ModelSource("quantize", model, asked | group_size_from(group_size))
+    asked |= group_size_from(group_size)
+    source = ModelSource("quantize", model, asked, revision=revision, filename=filename)
     network = source.load(torch.device("cpu"), None)
     with working("Writing"):
         save(network, out)

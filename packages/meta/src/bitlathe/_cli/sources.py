@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +21,8 @@ from bitlathe._arguments import check_bits, check_group_size
 from bitlathe._checkpoint import folder as files
 from bitlathe._checkpoint import load
 from bitlathe._extras import require_transformers
-from bitlathe._models import model_bytes
+from bitlathe._formats.finding import open_foreign
+from bitlathe._models import model_bytes, quantize
 from bitlathe._plan import Settings
 from bitlathe._registry import registry
 from bitlathe.nn._tensor import QuantizedTensor
@@ -69,15 +73,34 @@ class ModelSource:
     """A model whose config has been read. `asked` holds the settings that the user gave."""
 
     def __init__(
-        self, command: str, name: str, asked: Mapping[str, Any], exact: bool = False
+        self,
+        command: str,
+        name: str,
+        asked: Mapping[str, Any],
+        exact: bool = False,
+        *,
+        revision: str | None = None,
+        filename: str | None = None,
     ) -> None:
         check_bits(command, asked.get("bits", 4), "--bits")
         check_group_size(command, asked.get("group_size"))
         self.settings = Settings(**asked, exact=exact)
         require_transformers()
-        self.name = name
+        self.name, self.revision, self.filename = name, revision, filename
+        self.foreign = open_foreign(name, revision, filename)
+        if self.foreign is not None:
+            from bitlathe._formats.building import model_class
+
+            self.folder, self.is_quantized = self.foreign.location, self.foreign.is_quantized
+            for key in asked if self.is_quantized else ():
+                raise ValueError(
+                    f"{command}: {name} is already quantized, as {self.foreign.format}, and keeps "
+                    f"its codes; leave out --{key.replace('_', '-')}, or name the float model"
+                )
+            self.kind, self.config = model_class(self.foreign)
+            return
         with _quiet_hub():
-            self.folder = files.find_folder(name, [files.CONFIG, *files.TOKENIZER_FILES])
+            self.folder = files.find_folder(name, [files.CONFIG, *files.TOKENIZER_FILES], revision)
         content = files.read_json(self.folder / files.CONFIG)
         self.is_quantized = files.quant_method(content) is not None
         if self.is_quantized:
@@ -95,12 +118,18 @@ class ModelSource:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        if self.foreign is not None and self.foreign.format == "gguf":
+            from bitlathe._formats.gguf.tokenizer import read_tokenizer
+
+            return read_tokenizer(self.foreign.location)
         # transformers would build one with an empty vocabulary.
         vocabularies = ("tokenizer*.json", "vocab.*", "*.model")
         if not any(any(self.folder.glob(pattern)) for pattern in vocabularies):
             raise CheckpointError(f"{self.name} has no tokenizer; save one in its folder")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            with _without_marks(self.folder) as folder:
+                options = {"config": self.config, "trust_remote_code": False}
+                return AutoTokenizer.from_pretrained(folder, **options)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise CheckpointError(f"the tokenizer of {self.name} is unreadable: {error}") from error
 
@@ -108,7 +137,7 @@ class ModelSource:
         start = time.perf_counter()
         with working("Loading" if self.is_quantized else "Quantizing"):
             if self.is_quantized:
-                model = load(self.name, device=device, dtype=dtype, exact=self.settings.exact)
+                model = self._load(device, dtype)
             else:
                 model = self._quantize(device)
                 # Cast afterwards, or each float tensor would be read into a wider copy first.
@@ -121,11 +150,20 @@ class ModelSource:
         )
         return model
 
+    def _load(self, device: torch.device, dtype: torch.dtype | None) -> Any:
+        options: dict[str, Any] = {"revision": self.revision, "filename": self.filename}
+        return load(self.name, device=device, dtype=dtype, exact=self.settings.exact, **options)
+
     def _quantize(self, device: torch.device) -> Any:
+        if self.foreign is not None:  # a GGUF file of floats
+            model = self._load(device, None)
+            quantize(model, **vars(self.settings))
+            return model
         from bitlathe.transformers import BitlatheConfig
         from bitlathe.transformers._building import from_pretrained
 
-        options = {"quantization_config": BitlatheConfig(**vars(self.settings))}
+        options: dict[str, Any] = {"quantization_config": BitlatheConfig(**vars(self.settings))}
+        options |= {"revision": self.revision}
         try:
             model, info = from_pretrained(
                 self.kind, self.name, self.config, device, output_loading_info=True, **options
@@ -135,6 +173,20 @@ class ModelSource:
         if info["missing_keys"]:
             raise CheckpointError(f"{self.name} lacks the tensor {min(info['missing_keys'])}")
         return model
+
+
+@contextmanager
+def _without_marks(folder: Path) -> Iterator[Path]:
+    """The tokenizer's files with no byte-order marks, which transformers would take for text."""
+    paths = {path for pattern in files.TOKENIZER_FILES for path in folder.glob(pattern)}
+    contents = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    if not any(content.startswith(codecs.BOM_UTF8) for content in contents.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as clean:
+        for name, content in contents.items():
+            Path(clean, name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        yield Path(clean)
 
 
 @contextmanager

@@ -15,8 +15,11 @@ from bitlathe_core.errors import CheckpointError
 
 def named_class(folder: Path) -> tuple[Any, Any]:
     """The model's class and its config. The class is transformers' own: no remote code runs."""
-    path = folder / CONFIG
-    content = read_json(path)
+    return described_class(folder / CONFIG, read_json(folder / CONFIG))
+
+
+def described_class(path: Path, content: dict[str, Any]) -> tuple[Any, Any]:
+    """`named_class` for a config that has been read from `path`."""
     names = content.get("architectures")
     name = names[0] if isinstance(names, list) and names else None
     kind = getattr(transformers, name, None) if isinstance(name, str) else None
@@ -37,7 +40,9 @@ def from_pretrained(
     folder = Path(source).expanduser()
     source = str(folder if folder.is_dir() else source)
     device_map = None if device.type in ("cpu", "meta") else {"": device}
-    model = kind.from_pretrained(source, config=config, device_map=device_map, **options)
+    # use_kernels would fetch code from the Hub and run it.
+    options |= {"config": config, "device_map": device_map, "use_kernels": False}
+    model = kind.from_pretrained(source, **options)
     return model.to(device) if device.type == "meta" else model
 
 

@@ -1,0 +1,26 @@
+"""auto-round's own format, which is GPTQ or AWQ under another name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bitlathe._formats import awq, gptq
+from bitlathe._formats.entry import Entry
+from bitlathe._formats.settings import Settings
+from bitlathe._formats.tensors import Tensors
+
+_PACKINGS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:auto_awq": "gemm",
+}
+
+
+def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
+    settings.word("data_type", among=["int"], default="int")
+    if rotation := settings.get("rotation_config", "hadamard_config", "transform_config"):
+        settings.refuse("rotation_config", rotation, "weights that need none")
+    packing = _PACKINGS[settings.word("packing_format", among=_PACKINGS)]
+    renamed = Settings(settings.file, {**settings.values, "checkpoint_format": packing})
+    return (awq if packing == "gemm" else gptq).read(renamed, tensors)

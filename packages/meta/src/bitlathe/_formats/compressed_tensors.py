@@ -1,0 +1,191 @@
+"""The integer weights of compressed-tensors, as llm-compressor and auto-round write them.
+
+weight_packed      [N, words]   signed codes plus 2 ** (bits - 1), with K in weight_shape
+weight             [N, K]       or else the signed codes themselves, as int8
+weight_scale       [N, groups]  or one for each row, block or tensor
+weight_zero_point  optional     signed; as int8, or packed like the codes but along N
+weight_g_idx       optional     the group of each input
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import regex
+import torch
+from torch import Tensor
+
+from bitlathe._formats.affine import Values, affine, as_stream, unpack
+from bitlathe._formats.entry import Entry
+from bitlathe._formats.settings import Settings
+from bitlathe._formats.tensors import FLOATS, INTEGERS, Stored, Tensors
+from bitlathe_core.errors import CheckpointError
+from bitlathe_core.format import pack_codes
+
+_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_STRATEGIES = ("group", "channel", "tensor", "block")
+_WHOLE = 2**31
+# They quantize activations and the cache, which stay floats here.
+_UNUSED = [
+    f".{what}_{part}" for what in ("input", "output", *"qkv") for part in ("scale", "zero_point")
+]
+
+
+class _Scheme(NamedTuple):
+    bits: int
+    rows: int
+    columns: int
+    """A block of rows by columns shares a scale."""
+    symmetric: bool
+
+
+def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
+    settings.word("format", among=_FORMATS)
+    settings.section("sparsity_config").word("format", among=["dense"], default="dense")
+    _check_transforms(settings.section("transform_config"))
+    targets: dict[str, _Scheme] = {}  # a later group takes a target over
+    schemes = set()
+    for group in settings.section("config_groups").sections().values():
+        if group.get("weights"):
+            scheme, names = _scheme(group.section("weights")), group.get("targets")
+            if not isinstance(names, list):
+                group.refuse("targets", names, "a list")
+            targets |= dict.fromkeys(map(str, names), scheme)
+            schemes.add(scheme)
+    for suffix in _UNUSED:
+        for layer in tensors.layers(suffix):
+            del tensors.left[layer + suffix]
+    for layer in tensors.layers(".weight_scale"):
+        yield f"{layer}.weight", _weight(settings, tensors, layer, schemes, targets)
+
+
+def _check_transforms(transforms: Settings) -> None:
+    for group in transforms.section("config_groups").sections().values():
+        uses = group.get("apply")
+        for use in uses if isinstance(uses, list) else [uses]:
+            location = use.get("location") if isinstance(use, dict) else use
+            if location not in ("weight_input", "weight_output"):
+                group.refuse("a transform at", location, "those that are fused into the weights")
+
+
+def _scheme(weights: Settings) -> _Scheme:
+    weights.word("type", among=["int"], default="int")
+    bits = weights.bits("num_bits", among=range(1, 9), default=8)
+    size = weights.integer("group_size", default=0, least=-1)
+    implied = {-1: "channel", 0: "tensor"}.get(size, "group")
+    strategy = weights.word("strategy", among=_STRATEGIES, default=implied)
+    block = [_WHOLE if strategy == "tensor" else 1, _WHOLE]
+    if strategy == "group":
+        block = [1, weights.integer("group_size")]
+    elif strategy == "block":
+        block = weights.get("block_structure")
+        is_pair = isinstance(block, list) and len(block) == 2
+        if not (is_pair and all(type(size) is int and 0 < size < _WHOLE for size in block)):
+            weights.refuse("block_structure", block, "two positive whole numbers")
+    return _Scheme(bits, block[0], block[1], bool(weights.get("symmetric", default=True)))
+
+
+def _words(count: int, bits: int) -> tuple[int, int]:
+    """The words that hold some codes: as one bit stream, and with whole codes in each word."""
+    return -(-count * bits // 32), -(-count // (32 // bits))
+
+
+def _weight(
+    settings: Settings,
+    tensors: Tensors,
+    layer: str,
+    schemes: set[_Scheme],
+    targets: dict[str, _Scheme],
+) -> Entry:
+    def optional(part: str, *shape: int) -> Stored | None:
+        name = f"{layer}.weight_{part}"
+        return tensors.take(name, INTEGERS, *shape) if name in tensors.left else None
+
+    scales, zeros = tensors.take(f"{layer}.weight_scale", FLOATS), optional("zero_point")
+    if is_packed := f"{layer}.weight_packed" in tensors.left:
+        n, k = tensors.take(f"{layer}.weight_shape", INTEGERS, 2).read().tolist()
+        codes = tensors.take(f"{layer}.weight_packed", ["I32"], n, None)
+    else:
+        codes = tensors.take(f"{layer}.weight", ["I8"], None, None)
+        n, k = codes.shape
+        optional("shape", 2)
+
+    def grid(scheme: _Scheme) -> tuple[int, int]:
+        return -(-n // scheme.rows), -(-k // scheme.columns)
+
+    def fits(scheme: _Scheme) -> bool:
+        if is_packed and codes.shape[1] not in _words(k, scheme.bits):
+            return False
+        is_single = grid(scheme) == (1, 1) and math.prod(scales.shape) == 1
+        return (scales.shape == grid(scheme) or is_single) and (scheme.symmetric or bool(zeros))
+
+    fitting = sorted(filter(fits, schemes))
+    if not fitting:
+        raise codes.contradiction(
+            f"a [{n}, {k}] weight of one of the config's groups, given its scales of shape "
+            f"{list(scales.shape)} and {'its' if zeros else 'no'} zero points"
+        )
+    scheme = fitting[0] if len(fitting) == 1 else _targeted(settings, layer, fitting, targets)
+    bits, (rows, groups) = scheme.bits, grid(scheme)
+    dense, padded = _words(k, bits)
+    if is_packed and dense == padded > 1 and 32 % bits:
+        raise CheckpointError(
+            f"{codes.file}: {codes.name} has {dense} words for {k} inputs of {bits} bits, as both "
+            "the padded and the dense packing would, so the two cannot be told apart"
+        )
+    is_padded = is_packed and codes.shape[1] != dense
+    if zeros is not None:
+        count = _words(rows, bits)[is_padded] if zeros.dtype == "I32" else rows
+        if zeros.shape != (count, groups) and math.prod((*zeros.shape, count, groups)) != 1:
+            raise zeros.contradiction(f"of shape [{count}, {groups}]")
+
+    def unsigned(stored: Stored, values: Tensor, count: int) -> Tensor:
+        if stored.dtype == "I32":
+            return _unpack_words(values, bits, count, is_padded)
+        shifted = values.short() + 2 ** (bits - 1)
+        if (shifted >> bits).any():
+            raise ValueError(f"{stored.name} has values that do not fit the config's {bits} bits")
+        return shifted.to(torch.uint8)
+
+    def values() -> Values:
+        if is_packed and not is_padded:
+            stream = as_stream(codes.read())
+        else:
+            stream = pack_codes(unsigned(codes, codes.read(), k), bits)
+        row = torch.arange(n) // scheme.rows
+        points = torch.tensor(2 ** (bits - 1))
+        if zeros is not None:
+            points = unsigned(zeros, zeros.read().view(-1, groups).T, rows).T[row]
+        return Values(stream, scales.read().view(rows, groups)[row], points)
+
+    order = optional("g_idx", k)
+    column_groups = None if order is None else order.read().clone()
+    if column_groups is not None and (column_groups == -1).all():  # it was never filled in
+        column_groups = None
+    return affine(codes.file, layer, (n, k), bits, scheme.columns, values, column_groups)
+
+
+def _unpack_words(words: Tensor, bits: int, count: int, is_padded: bool) -> Tensor:
+    if not is_padded:
+        return unpack(as_stream(words), bits, count)
+    each = unpack(as_stream(words).view(-1, 4), bits, 32 // bits)
+    return each.reshape(len(words), -1)[:, :count]
+
+
+def _targeted(
+    settings: Settings, layer: str, fitting: Sequence[_Scheme], targets: dict[str, _Scheme]
+) -> _Scheme:
+    """Decides between schemes that fit: by the layer's name, then a pattern, then its class."""
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    kind = "Embedding" if "embed" in layer.rpartition(".")[2] else "Linear"
+    for target in (layer, *patterns, kind):
+        if targets.get(target) not in fitting:
+            continue
+        try:
+            if target in (layer, kind) or regex.match(target[3:], layer, timeout=1):
+                return targets[target]
+        except (regex.error, TimeoutError):
+            settings.refuse("the target", target, "valid patterns that match quickly")
+    raise CheckpointError(f"{settings.file}: several groups fit {layer}, and none targets it")

@@ -1,0 +1,85 @@
+"""Reading a tensor's values, a few rows at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import gguf
+import torch
+from torch import Tensor
+
+from bitlathe._formats.entry import Entry, Expansion, Packed
+from bitlathe._formats.gguf.blocks import TYPES
+from bitlathe._formats.gguf.header import Stored
+from bitlathe_core.errors import CheckpointError
+from bitlathe_core.format import StoredWeight, pack_codes
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+# Values decoded at a time. It bounds the scratch memory, and keeps the work in the caches.
+_CHUNK = 2**21
+
+
+def entry_of(stored: Stored) -> Entry:
+    name, shape = stored.type.name, stored.shape
+    if name in FLOATS:
+        return Entry(stored.file, shape, functools.partial(_floats, stored))
+    if name in TYPES and len(shape) in (2, 3):
+        return Entry(stored.file, shape, functools.partial(_packed, stored), TYPES[name][0])
+    try:
+        block = torch.zeros(gguf.GGML_QUANT_SIZES[stored.type][1], dtype=torch.uint8, device="cpu")
+        gguf.dequantize(block.numpy(), stored.type)
+    except NotImplementedError:
+        raise CheckpointError(
+            f"{stored.file}: {stored.name} has the type {name}, which cannot be read; choose a "
+            f"file of {', '.join(TYPES)}"
+        ) from None
+    expansion = Expansion(f"type {name}", stored.nbytes)
+    return Entry(stored.file, shape, functools.partial(_dequantized, stored), expansion=expansion)
+
+
+def _chunks(stored: Stored) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows, and their bytes. Reading, unlike mapping, leaves no pages on our account."""
+    rows = math.prod(stored.shape[:-1])
+    step = max(1, _CHUNK // stored.shape[-1])
+    with stored.file.open("rb") as file:
+        file.seek(stored.start)
+        for start in range(0, rows, step):
+            data = torch.empty(min(step, rows - start), stored.nbytes // rows, dtype=torch.uint8)
+            if file.readinto(data.numpy().data) != data.nbytes:
+                raise ValueError(f"it was cut off while {stored.name} was being read")
+            yield slice(start, start + step), data
+
+
+def _floats(stored: Stored) -> Tensor:
+    values = torch.empty(stored.shape, dtype=FLOATS[stored.type.name])
+    for rows, data in _chunks(stored):
+        values.view(-1, stored.shape[-1])[rows] = data.view(values.dtype)
+    return values
+
+
+def _dequantized(stored: Stored) -> Tensor:
+    values = torch.empty(stored.shape, dtype=torch.float32)
+    for rows, data in _chunks(stored):
+        floats = gguf.dequantize(data.numpy(), stored.type)
+        values.view(-1, stored.shape[-1])[rows] = torch.from_numpy(floats)
+    return values
+
+
+def _packed(stored: Stored, dtype: torch.dtype = torch.float16) -> Packed:
+    """A K-quant's factor is a float16 times a small integer, and is rounded to float16 again."""
+    (bits, group_size), decode = TYPES[stored.type.name]
+    assert group_size
+    *leading, k = stored.shape
+    n, block_bytes = math.prod(leading), gguf.GGML_QUANT_SIZES[stored.type][1]
+    codes = torch.empty(n, k * bits // 8, dtype=torch.uint8)
+    scales, offsets = (torch.empty(n, k // group_size, dtype=dtype) for _ in range(2))
+    for rows, data in _chunks(stored):
+        values, *factors = decode(data.view(-1, block_bytes))
+        largest = torch.finfo(dtype).max
+        if dtype == torch.float16 and any(factor.abs().max() > largest for factor in factors):
+            return _packed(stored, torch.float32)
+        codes[rows] = pack_codes(values.view(-1, k), bits)
+        scales[rows], offsets[rows] = (factor.view(len(data), -1) for factor in factors)
+    return Packed(StoredWeight(*(part.view(*leading, -1) for part in (codes, scales, offsets))))

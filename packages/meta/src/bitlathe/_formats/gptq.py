@@ -1,0 +1,78 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and auto-round write it.
+
+qweight  [K * bits / 32, N]       each column is a bit stream
+qzeros   [groups, N * bits / 32]  each row is a bit stream; version 1 stores `zero - 1`
+scales   [groups, N]
+g_idx    [K], optional            the group of each input
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from bitlathe._formats.affine import Values, affine, as_stream, unpack
+from bitlathe._formats.entry import Entry
+from bitlathe._formats.settings import Settings
+from bitlathe._formats.tensors import FLOATS, INTEGERS, Stored, Tensors
+
+# Tools disagree on how to pack 5, 6 and 7 bits.
+_WIDTHS = (2, 3, 4, 8)
+
+
+def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
+    usual = "marlin" if settings.get("is_marlin_format") else "gptq"
+    version = settings.word("checkpoint_format", "format", among=("gptq", "gptq_v2"), default=usual)
+    if rotation := settings.get("rotation"):
+        settings.refuse("rotation", rotation, "weights that need none")
+    widths, sizes = named_kinds(settings)
+    for layer in tensors.layers(".qweight"):
+        yield f"{layer}.weight", _weight(tensors, layer, widths, sizes, int(version == "gptq"))
+
+
+def named_kinds(settings: Settings) -> tuple[set[int], set[int]]:
+    """Every width and group size in the config, of which a layer's shapes tell its own.
+
+    Each tool matches its per-layer patterns in its own way, so the shapes are the better witness.
+    """
+    bits = settings.bits("bits", "w_bit", "wbits", among=_WIDTHS)
+    size = settings.integer("group_size", "q_group_size", "groupsize", default=-1, least=-1)
+    layers = [
+        layer
+        for key in ("dynamic", "extra_config")
+        for layer in settings.section(key).sections().values()
+        if layer.integer("bits", default=bits) < 16
+    ]
+    widths = {layer.bits("bits", among=_WIDTHS, default=bits) for layer in layers}
+    sizes = {layer.integer("group_size", default=size, least=-1) for layer in layers}
+    return {bits, *widths}, {size, *sizes}
+
+
+def group_size_of(scales: Stored, k: int, sizes: Collection[int]) -> int:
+    """The one of `sizes`, where -1 is a whole row, that gives [groups, N] scales their rows."""
+    lengths = {min(size, k) if size > 0 else k for size in sizes}
+    fitting = sorted(length for length in lengths if -(-k // length) == scales.shape[0])
+    if len(fitting) != 1:
+        raise scales.contradiction(
+            f"that of {k} inputs in exactly one of the config's group sizes, {sorted(sizes)}"
+        )
+    return fitting[0]
+
+
+def _weight(tensors: Tensors, layer: str, widths: set[int], sizes: set[int], shift: int) -> Entry:
+    scales = tensors.take(f"{layer}.scales", FLOATS, None, None)
+    groups, n = scales.shape
+    codes = tensors.take(f"{layer}.qweight", ["I32"], None, n)
+    zeros = tensors.take(f"{layer}.qzeros", ["I32"], groups, None)
+    bits = zeros.shape[1] * 32 // n
+    if bits not in widths:
+        raise zeros.contradiction(f"that of {n} outputs in the config's bits, {sorted(widths)}")
+    k, column_groups = codes.shape[0] * 32 // bits, None
+    if f"{layer}.g_idx" in tensors.left:
+        column_groups = tensors.take(f"{layer}.g_idx", INTEGERS, k).read().clone()
+
+    def values() -> Values:
+        points = (unpack(as_stream(zeros.read()), bits, n) + shift) & (2**bits - 1)
+        return Values(as_stream(codes.read().T), scales.read().T, points.T)
+
+    size = group_size_of(scales, k, sizes)
+    return affine(codes.file, layer, (n, k), bits, size, values, column_groups)

@@ -1,0 +1,65 @@
+"""Reading settings that came from a file, where any value may be of any type."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from bitlathe_core.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null counts as absent. Keys are alternative spellings, of which the first present wins."""
+
+    file: Path
+    values: Mapping[str, Any]
+
+    def get(self, *keys: str, default: Any = None) -> Any:
+        found = (self.values[key] for key in keys if self.values.get(key) is not None)
+        return next(found, default)
+
+    def refuse(self, key: str, value: object, allowed: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.file} has {key} {reprlib.repr(value)}, and bitlathe reads only {allowed}"
+        )
+
+    def word(self, *keys: str, among: Collection[str], default: str | None = None) -> str:
+        """One of some lower-case names, whatever its case."""
+        value = self.get(*keys, default=default)
+        if not isinstance(value, str) or value.strip().lower() not in among:
+            self.refuse(keys[0], value, ", ".join(among))
+        return value.strip().lower()
+
+    def integer(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        value = self.get(*keys, default=default)
+        if type(value) is not int or not least <= value < 2**31:
+            self.refuse(keys[0], value, f"a whole number from {least} to 2**31 - 1")
+        return value
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        value = self.get(*keys, default=default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            self.refuse(keys[0], value, "a positive number")
+        return float(value)
+
+    def bits(self, *keys: str, among: Collection[int], default: int | None = None) -> int:
+        value = self.get(*keys, default=default)
+        if type(value) is not int or value not in among:
+            self.refuse(keys[0], value, f"{', '.join(map(str, among))} bits")
+        return value
+
+    def section(self, key: str) -> Settings:
+        value = self.get(key) or {}
+        if not isinstance(value, dict):
+            self.refuse(key, value, "an object")
+        return Settings(self.file, value)
+
+    def sections(self) -> dict[str, Settings]:
+        """The values that are objects, such as the settings of single layers."""
+        objects = [key for key, value in self.values.items() if isinstance(value, dict)]
+        return {key: self.section(key) for key in objects}

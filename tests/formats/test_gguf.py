@@ -1,0 +1,195 @@
+import json
+
+import gguf
+import numpy
+import pytest
+import torch
+import transformers
+from formats.helpers import FIXTURES, assert_is, copy, error, logits, rewrite_gguf
+from gguf import GGMLQuantizationType as Type
+
+import bitlathe
+from bitlathe import CheckpointError
+
+LLAMA = FIXTURES / "gguf-llama" / "model.gguf"  # 8 heads and 2 KV heads of 8, and 256 wide
+SMALL = FIXTURES / "gguf-llama3" / "model.gguf"
+HALVES = {  # where each type's block has its float16 fields
+    "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0], "IQ4_NL": [0],
+    "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208],
+}  # fmt: skip
+
+
+def random_blocks(name, rows, scale=2.0**-10):
+    """256 inputs in random bytes. A power of two for a scale keeps every factor exact."""
+    values, size = gguf.GGML_QUANT_SIZES[Type[name]]
+    blocks = numpy.random.default_rng(0).integers(
+        256, size=(rows * 256 // values, size), dtype="u1"
+    )
+    for at in HALVES[name]:
+        blocks[:, at : at + 2] = numpy.array([scale], "f2").view("u1")
+    return blocks.reshape(rows, -1), Type[name]
+
+
+@pytest.mark.parametrize("name", [name for name in HALVES if name != "IQ4_NL"])
+def test_each_type_with_q_and_k_put_back_in_order(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitlathe._formats.gguf.values._CHUNK", 7 * 256)
+    tensors = {
+        f"blk.0.attn_{part}.weight": random_blocks(name, rows)
+        for part, rows in (("q", 64), ("k", 16), ("v", 16))
+    }
+    model = bitlathe.load(rewrite_gguf(LLAMA, tmp_path / "model.gguf", tensors=tensors))
+    for part in "qkv":
+        stored = torch.tensor(gguf.dequantize(*tensors[f"blk.0.attn_{part}.weight"]))
+        order = range(8) if part == "v" else (0, 2, 4, 6, 1, 3, 5, 7)
+        rows = [head + row for head in range(0, len(stored), 8) for row in order]
+        weight = model.get_parameter(f"model.layers.0.self_attn.{part}_proj.weight")
+        assert (weight.bits, weight.scales.dtype) == (int(name[1]), torch.float16)
+        assert torch.equal(weight.dequantize(), stored[rows])
+
+
+def test_factors_that_overflow_float16_are_held_in_float32(tmp_path):
+    blocks = random_blocks("Q6_K", 16, scale=1024)
+    path = rewrite_gguf(LLAMA, tmp_path / "model.gguf", tensors={"blk.0.attn_v.weight": blocks})
+    weight = bitlathe.load(path).model.layers[0].self_attn.v_proj.weight
+    assert torch.equal(weight.dequantize(), torch.tensor(gguf.dequantize(*blocks)))
+
+
+def test_a_type_that_does_not_map_is_dequantized_with_its_cost(tmp_path):
+    blocks = random_blocks("IQ4_NL", 320)
+    path = rewrite_gguf(LLAMA, tmp_path / "model.gguf", tensors={"token_embd.weight": blocks})
+    with pytest.warns(UserWarning, match=r"type IQ4_NL.* 0\.33 MB instead of 0\.05 MB") as caught:
+        model = bitlathe.load(path)
+    assert caught[0].filename == __file__
+    assert torch.equal(model.lm_head.weight, torch.tensor(gguf.dequantize(*blocks)))
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16])
+def test_a_file_of_floats(kind, tmp_path):
+    matrices = [tensor for tensor in gguf.GGUFReader(SMALL).tensors if len(tensor.shape) == 2]
+    floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in matrices}
+    tensors = {name: (gguf.quantize(values, kind), kind) for name, values in floats.items()}
+    model = bitlathe.load(rewrite_gguf(SMALL, tmp_path / "model.gguf", tensors=tensors))
+    assert model.dtype == {Type.F16: torch.float16, Type.BF16: torch.bfloat16}.get(
+        kind, torch.float
+    )
+    assert error(logits(model), logits(bitlathe.load(SMALL, exact=True))) < 0.03
+
+
+def test_llama_3s_frequencies_come_back_as_its_config():
+    model = bitlathe.load(SMALL)
+    assert model.config.rope_parameters == {
+        "rope_type": "llama3",
+        "rope_theta": 10000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+
+
+def test_mistral3_is_a_llama_under_other_keys(tmp_path):
+    fields = gguf.GGUFReader(SMALL).fields
+    own = {key: field.contents() for key, field in fields.items() if key.startswith("llama.")}
+    changes = {key.replace("llama", "mistral3"): value for key, value in own.items()}
+    changes |= dict.fromkeys(own) | {"general.architecture": "mistral3"}
+    assert_is("gguf-llama3", rewrite_gguf(SMALL, tmp_path / "model.gguf", changes))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "mamba"}, {}, "'mamba'.* llama"),
+        ({"llama.embedding_length": 128}, {}, "has shape"),
+        ({"llama.attention.head_count_kv": 4}, {}, r"k_proj.weight has shape \[32, 64\]"),
+        ({"llama.block_count": 2}, {}, "lacks the tensor model.layers.1"),
+        ({"llama.block_count": 2**30}, {}, "num_hidden_layers 1073741824"),
+        ({"llama.context_length": None}, {}, "llama.context_length None"),
+        ({"llama.rope.dimension_count": 8}, {}, "dimension_count 8"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'"),
+        ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale"),
+        ({}, {"blk.0.ffn_up.weight": None}, "lacks the tensor model.layers.0.mlp.up_proj"),
+        ({}, {"blk.0.extra.weight": (numpy.ones(4, "f4"), None)}, "no place for blk.0.extra"),
+        ({}, {"output_norm.weight": (numpy.ones(64, "i4"), None)}, "output_norm.* type I32"),
+        ({}, {"rope_freqs.weight": (numpy.zeros(8, "f4"), None)}, "rope_freqs"),
+    ],
+)
+def test_what_cannot_be_run_is_refused(metadata, tensors, message, tmp_path):
+    with pytest.raises(CheckpointError, match=f"model.gguf.*{message}"):
+        bitlathe.load(rewrite_gguf(SMALL, tmp_path / "model.gguf", metadata, tensors))
+
+
+def test_a_split_model_by_any_part_and_with_one_astray(tmp_path):
+    folder = copy("gguf-mistral-split", tmp_path)
+    first, second = sorted(folder.glob("*.gguf"))
+    assert_is("gguf-mistral-split", second)
+    second.rename(tmp_path / "alone.gguf")
+    with pytest.raises(CheckpointError, match=f"{second.name} is missing"):
+        bitlathe.load(first)
+    with pytest.raises(CheckpointError, match="part 2 of 2"):
+        bitlathe.load(tmp_path / "alone.gguf")
+
+
+def saved_tokenizer(path, folder):
+    bitlathe.save(bitlathe.load(path), folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def test_sentencepiece_tokens_are_llama_cpps_and_the_template_is_kept(tmp_path):
+    tokenizer = saved_tokenizer(LLAMA, tmp_path)
+    for text, tokens in json.loads((LLAMA.parent / "tokens.json").read_text()).items():
+        assert tokenizer.encode(text) == tokens, text
+        if "<s>" not in text:
+            assert tokenizer.decode(tokens, skip_special_tokens=True) == text
+    chat = [{"role": "user", "content": "fox"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<s>[user] fox"
+
+
+def byte_level(pre):
+    tokens = [
+        "<|begin|>",
+        "<|stop|>",
+        "<|eot_id|>",
+        "<think>",
+        *"1234abĠ",
+        "12",
+        "123",
+        "ab",
+        "Ġab",
+    ]
+    values = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": tokens,
+        "token_type": [3, 3, 3, 4] + [1] * (len(tokens) - 4),
+        "merges": ["1 2", "12 3", "a b"],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "padding_token_id": -1,
+    }
+    values |= dict.fromkeys(["scores", "add_bos_token", "unknown_token_id"])
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("llama-bpe", "<|begin|> 4 12 3 Ġab <think> <|eot_id|>"),
+        ("qwen2", "4 1 2 3 Ġ ab <think> <|eot_id|>"),
+        ("smollm", "4 1 2 3 Ġ ab <think> <|eot_id|>"),
+        ("gpt-2", "4 123 Ġ ab <think> <|eot_id|>"),
+    ],
+)
+def test_byte_level_tokenizers_split_as_their_families_do(pre, pieces, tmp_path):
+    path = rewrite_gguf(SMALL, tmp_path / "model.gguf", byte_level(pre))
+    tokenizer = saved_tokenizer(path, tmp_path / "out")
+    tokens = tokenizer.encode("4123 ab<think><|eot_id|>")
+    assert tokenizer.convert_ids_to_tokens(tokens) == pieces.split()
+    assert tokenizer.decode(tokens, skip_special_tokens=True) == "4123 ab<think>"
+    assert len(tokenizer) == 15
+    assert bitlathe.load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
+
+
+def test_an_unknown_pre_tokenizer_warns(tmp_path):
+    path = rewrite_gguf(SMALL, tmp_path / "model.gguf", byte_level("novel"))
+    with pytest.warns(UserWarning, match="pre-tokenizer 'novel'"):
+        saved_tokenizer(path, tmp_path / "out")

@@ -1,0 +1,200 @@
+"""Folders, files and repositories as people have them."""
+
+import fnmatch
+import json
+import shutil
+
+import pytest
+import torch
+from formats.helpers import FIXTURES, assert_is, copy, json_in, tensors_in
+from safetensors.torch import load, save_file
+
+import bitlathe
+from bitlathe import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+
+
+def shard(folder, count=3):
+    """Deals the tensors out, so that a layer's lie in different files."""
+    tensors = load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    where = {key: names[i % count] for i, key in enumerate(sorted(tensors))}
+    for name in names:
+        save_file({key: tensors[key] for key in where if where[key] == name}, folder / name)
+    (folder / INDEX).write_text(json.dumps({"weight_map": where}))
+    return names
+
+
+def upper(value):
+    if isinstance(value, dict):
+        words = ("quant_method", "version", "format", "mode", "strategy", "type", "packing_format")
+        return {k: v.upper() if k in words and v else upper(v) for k, v in value.items()}
+    return value
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "auto-round", "compressed-packed", "mlx"])
+def test_a_config_with_a_mark_windows_line_ends_and_capitals(name, tmp_path):
+    folder = copy(name, tmp_path)
+    text = json.dumps(upper(json.loads((folder / "config.json").read_text())), indent=2)
+    assert any(word in text for word in ("GPTQ", "AWQ", "AUTO-ROUND", "TENSORS", "AFFINE"))
+    (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5]}', encoding="utf-8-sig")
+    assert_is(name, folder)
+    assert bitlathe.load(folder).generation_config.eos_token_id == [5]
+
+
+def test_an_old_gptq_folder(tmp_path):
+    folder = copy("gptq", tmp_path)
+    with json_in(folder / "config.json") as config:
+        settings = config.pop("quantization_config")
+    del settings["quant_method"]
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    with tensors_in(folder) as tensors:
+        tensors["model.layers.0.self_attn.q_proj.bias"] = torch.zeros(64)
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    path = (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert_is("gptq", folder)
+    shutil.copy(path, folder / "other.safetensors")
+    with pytest.raises(CheckpointError, match=r"several models.*32g.safetensors, other"):
+        bitlathe.load(folder)
+    assert_is("gptq", path)
+    assert_is("gptq", folder, filename=path.name)
+
+
+def test_an_old_awq_folder(tmp_path):
+    folder = copy("awq", tmp_path)
+    with json_in(folder / "config.json") as config:
+        del config["quantization_config"]
+    settings = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(settings))
+    assert_is("awq", folder)
+
+
+def test_shards_with_a_true_a_stale_and_no_index(tmp_path):
+    folder = copy("gptq", tmp_path)
+    names = shard(folder)
+    assert_is("gptq", folder)
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace("of-00003", "of-00007"))
+    assert_is("gptq", folder)
+    (folder / INDEX).unlink()
+    assert_is("gptq", folder)
+    (folder / names[1]).unlink()
+    with pytest.raises(CheckpointError, match=f"{names[1]} is missing"):
+        bitlathe.load(folder)
+
+
+def test_an_index_left_over_from_the_float_model(tmp_path):
+    folder = copy("mlx", tmp_path)
+    (folder / INDEX).write_text('{"weight_map": {"a": "model-00001-of-00002.safetensors"}}')
+    assert_is("mlx", folder)
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors"])
+def test_a_shard_outside_the_folder(name, tmp_path):
+    folder = copy("awq", tmp_path)
+    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"a": name.format(tmp_path)}}))
+    with pytest.raises(CheckpointError, match=rf"{INDEX} puts a in .* no file of that folder"):
+        bitlathe.load(folder)
+    with pytest.raises(ValueError, match="filename must name a file inside"):
+        bitlathe.load(folder, filename=name.format(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["awq", "gguf-mistral-split"])
+def test_links_to_nameless_blobs(name, tmp_path):
+    folder = copy(name, tmp_path)
+    for number, path in enumerate(sorted(folder.glob("[cm]*"))):
+        path.symlink_to(blob := path.rename(tmp_path / str(number)))
+    assert_is(name, folder)
+    assert_is(name, path)
+    blob.unlink()
+    with pytest.raises(CheckpointError, match="a link to a file that is missing"):
+        bitlathe.load(folder)
+
+
+def test_gguf_files_by_folder_by_name_and_with_no_suffix(tmp_path):
+    for name in ("a[1].gguf", "mmproj-f16.gguf", "sha256-0123"):
+        shutil.copy(FIXTURES / "gguf-qwen3" / "model.gguf", tmp_path / name)
+    shutil.copy(FIXTURES / "awq" / "config.json", tmp_path)  # repositories keep the original's
+    assert_is("gguf-qwen3", tmp_path)
+    assert_is("gguf-qwen3", str(tmp_path / "sha256-0123"))
+    shutil.copy(FIXTURES / "gguf-qwen2" / "model.gguf", tmp_path / "B.GGUF")
+    with pytest.raises(CheckpointError, match=r"several models.*B.GGUF, a\[1\].gguf$"):
+        bitlathe.load(tmp_path)
+    assert_is("gguf-qwen2", tmp_path, filename="B.GGUF")
+    with pytest.raises(CheckpointError, match=r"c\.gguf is missing"):
+        bitlathe.load(tmp_path / "c.gguf")
+
+
+def test_no_pickle_and_no_remote_code(tmp_path):
+    folder = copy("gptq", tmp_path)
+    (folder / "custom.py").write_text("raise SystemExit('remote code ran')")
+    with json_in(folder / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "custom.Model", "AutoConfig": "custom.Config"}
+    assert_is("gptq", folder)
+    with json_in(folder / "config.json") as config:
+        config["architectures"] = ["Model"]
+    with pytest.raises(CheckpointError, match="no remote code"):
+        bitlathe.load(folder)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match=r"pytorch_model\.bin is a pickle"):
+        bitlathe.load(folder)
+
+
+class Hub:
+    """Serves a folder as one revision of one repository, through the client's two functions."""
+
+    def __init__(self, tmp_path):
+        self.remote, self.cache = tmp_path / "remote", tmp_path / "cache"
+        self.cache.mkdir()
+        self.is_online = True
+
+    def list_repo_files(self, name, revision):
+        assert (name, revision) == ("user/model", "v2")
+        if not self.is_online:
+            raise ConnectionError
+        files = [path for path in self.remote.rglob("*") if path.is_file()]
+        return [path.relative_to(self.remote).as_posix() for path in files]
+
+    def snapshot_download(self, name, revision, allow_patterns):
+        for file in self.list_repo_files(name, revision) if self.is_online else ():
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
+                (self.cache / file).parent.mkdir(exist_ok=True)
+                shutil.copy(self.remote / file, self.cache / file)
+        return str(self.cache)
+
+    def fetched(self):
+        return sorted(path.name for path in self.cache.rglob("*.*"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", hub.list_repo_files)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", hub.snapshot_download)
+    return hub
+
+
+def test_only_the_models_own_files_are_fetched_and_they_serve_offline(hub):
+    shutil.copytree(FIXTURES / "awq", hub.remote)
+    names = shard(hub.remote)
+    for other in ("consolidated.safetensors", "pytorch_model.bin", "model.gguf", "custom.py"):
+        (hub.remote / other).touch()
+    assert_is("awq", "user/model", revision="v2")
+    assert hub.fetched() == sorted(["config.json", INDEX, *names])
+    hub.is_online = False
+    assert_is("awq", "user/model", revision="v2")
+
+
+def test_one_of_a_repositorys_gguf_models(hub):
+    shutil.copytree(FIXTURES / "gguf-mistral-split", hub.remote / "Q4_0")
+    assert_is("gguf-mistral-split", "user/model", revision="v2")
+    shutil.copy(FIXTURES / "gguf-qwen2" / "model.gguf", hub.remote / "big[q5].gguf")
+    with pytest.raises(
+        CheckpointError, match=r"several models.*Q4_0/model-00001-of-00002.gguf, big"
+    ):
+        bitlathe.load("user/model", revision="v2")
+    assert "big[q5].gguf" not in hub.fetched()
+    assert_is("gguf-qwen2", "user/model", revision="v2", filename="big[q5].gguf")
