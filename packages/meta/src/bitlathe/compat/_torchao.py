@@ -38,7 +38,7 @@ def register_torchao_ops() -> None:
     """
     with _lock:
         for bits in _WIDTHS:
-            pack, linear = f"_pack_weight_{bits}bit", _linear_name(bits)
+            pack, linear = f"_pack_weight_{bits}bit", f"_linear_fp_act_{bits}bit_weight"
             _define(f"{pack}(Tensor W) -> Tensor", partial(_pack, pack, bits), _EVERY_DEVICE)
             schema = f"{linear}({_OPERANDS}) -> Tensor"
             if _define(schema, partial(_linear, linear, bits), _EVERY_DEVICE):
@@ -50,10 +50,6 @@ def register_torchao_ops() -> None:
                 )
             schema = f"{linear}.out({_OPERANDS}, *, Tensor(a!) out) -> Tensor(a!)"
             _define(schema, partial(_linear_out, linear), _DECOMPOSED)
-
-
-def _linear_name(bits: int) -> str:
-    return f"_linear_fp_act_{bits}bit_weight"
 
 
 def _define(schema: str, kernel: partial[Tensor], key: str) -> bool:
@@ -142,10 +138,10 @@ def _check_linear(
 
 
 def _linear_out(name: str, A: Tensor, *weight: Any, out: Tensor) -> Tensor:
+    result = getattr(torch.ops.torchao, name).default(A, *weight)
     if out.dtype != A.dtype:
         raise TypeError(f"{name}: out must be {A.dtype}, as A is, got {out.dtype}")
-    check_device(name, "out", out, weight[0].device)
-    result = getattr(torch.ops.torchao, name).default(A, *weight)
+    check_device(name, "out", out, A.device)
     if out.shape != result.shape:
         if out.numel():
             raise ValueError(

@@ -18,15 +18,15 @@ inline uint tile_index(uint row, uint column, uint columns) {
 }
 
 kernel void multiply(const device Value* x [[buffer(0)]],
-                   const device uchar* codes [[buffer(1)]],
-                   const device Scale* scales [[buffer(2)]],
-                   const device Scale* offsets [[buffer(3)]],
-                   const device Value* bias [[buffer(4)]],
-                   device Value* out [[buffer(5)]],
-                   constant Sizes& sizes [[buffer(6)]],
-                   uint3 block [[threadgroup_position_in_grid]],
-                   uint simd_index [[simdgroup_index_in_threadgroup]],
-                   uint lane [[thread_index_in_simdgroup]]) {
+                     const device uchar* codes [[buffer(1)]],
+                     const device Scale* scales [[buffer(2)]],
+                     const device Scale* offsets [[buffer(3)]],
+                     const device Value* bias [[buffer(4)]],
+                     device Value* out [[buffer(5)]],
+                     constant Sizes& sizes [[buffer(6)]],
+                     uint3 block [[threadgroup_position_in_grid]],
+                     uint simd_index [[simdgroup_index_in_threadgroup]],
+                     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup Tile w_tile[kOutputs * kDepth];
   threadgroup Tile x_tile[kDepth * kRows];
   threadgroup float results[4 * 64];

@@ -6,15 +6,15 @@
 // per row for each code.
 
 kernel void multiply(const device Value* x [[buffer(0)]],
-                   const device uchar* codes [[buffer(1)]],
-                   const device Scale* scales [[buffer(2)]],
-                   const device Scale* offsets [[buffer(3)]],
-                   const device Value* bias [[buffer(4)]],
-                   device Value* out [[buffer(5)]],
-                   constant Sizes& sizes [[buffer(6)]],
-                   uint3 block [[threadgroup_position_in_grid]],
-                   uint simd_index [[simdgroup_index_in_threadgroup]],
-                   uint lane [[thread_index_in_simdgroup]]) {
+                     const device uchar* codes [[buffer(1)]],
+                     const device Scale* scales [[buffer(2)]],
+                     const device Scale* offsets [[buffer(3)]],
+                     const device Value* bias [[buffer(4)]],
+                     device Value* out [[buffer(5)]],
+                     constant Sizes& sizes [[buffer(6)]],
+                     uint3 block [[threadgroup_position_in_grid]],
+                     uint simd_index [[simdgroup_index_in_threadgroup]],
+                     uint lane [[thread_index_in_simdgroup]]) {
   const uint team_log2 = uint(sizes.team_log2), team_size = 1u << team_log2;
   const uint member = lane & (team_size - 1);
   const uint team = block.z * (kThreads >> team_log2) + ((simd_index * 32 + lane) >> team_log2);

@@ -1,4 +1,4 @@
-// Reads the stored format in place. This file goes between plan.cpp's prelude and one kernel's file.
+// Reads the stored format in place. It goes between plan.cpp's prelude and a kernel's file.
 //
 // The prelude defines Value (the type of x, the bias and the result), Scale, kBits and
 // kLastSpanIsShort. The language is Metal 3.1, which is C++14 without lambdas.
@@ -30,7 +30,7 @@ struct WeightRow {
 inline uint row_bytes(constant Sizes& sizes) { return uint((sizes.k * kBits + 7) >> 3); }
 inline uint row_spans(constant Sizes& sizes) { return (uint(sizes.k) + kSpan - 1) / kSpan; }
 
-// Past the last row this gives the last, so that threads at an edge need no branch until they write.
+// Past the last row this gives the last, so threads at an edge need no branch until they write.
 inline WeightRow weight_row(const device uchar* codes, const device Scale* scales,
                             const device Scale* offsets, uint index, constant Sizes& sizes) {
   const ulong row = min(index, uint(sizes.n) - 1);

@@ -1,0 +1,33 @@
+import dataclasses
+
+import pytest
+import torch
+from mps.machine import ON_MAC
+
+from bitlathe_mps import runtime
+from bitlathe_mps.backend import MpsBackend
+
+# These test the stand-in itself, or run shaders that are broken on purpose.
+collect_ignore = ["test_stand_in.py", "test_broken_shaders.py"] if ON_MAC else []
+
+
+@pytest.fixture(scope="package", autouse=True)
+def metal():
+    """Off a Mac, gives the backend a GPU that takes CPU tensors. `cpu` stays the default there."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ON_MAC:
+            from mps.metal.library import ShaderLibrary
+
+            patch.setattr(torch._C, "_mps_compileShader", ShaderLibrary, raising=False)
+            patch.setattr(MpsBackend, "gpu", runtime.Gpu("the host shim", 8, "none", True))
+            patch.setattr(MpsBackend, "devices", ("cpu",))
+        yield
+
+
+@pytest.fixture
+def backend():
+    """It plans for one core, so that small weights reach the kernels that are meant for large."""
+    backend = MpsBackend()
+    backend.probe()
+    backend.gpu = dataclasses.replace(backend.gpu, cores=1)
+    return backend
