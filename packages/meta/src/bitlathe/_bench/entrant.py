@@ -53,6 +53,10 @@ class Entrant:
     products_per_call: int = 1
     describe: Callable[[torch.Tensor], str] = field(default=lambda x: "")
     """Names the kernel that runs for x, if that depends on x."""
+    wait: Callable[[], None] | None = None
+    """Finishes the calls made so far, for a peer whose queue is not torch's."""
+    read: Callable[[object], object] = field(default=lambda output: output)
+    """Turns a call's output into something that `torch.as_tensor` takes."""
 
 
 @dataclass(frozen=True)

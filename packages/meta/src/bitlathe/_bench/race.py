@@ -25,7 +25,9 @@ class Runner:
 
     def __init__(self, entrant: Entrant, x: torch.Tensor, n: int) -> None:
         self._products = entrant.products_per_call
-        self._wait: Callable[[], None] = torch.get_device_module(x.device).synchronize
+        self._wait: Callable[[], None] = (
+            entrant.wait or torch.get_device_module(x.device).synchronize
+        )
         calls = entrant.bind(x)
         _check(calls[0](), x, n, entrant)
 
@@ -77,7 +79,7 @@ def race(runners: Sequence[Runner], seconds: float) -> None:
 
 
 def _check(output: object, x: torch.Tensor, n: int, entrant: Entrant) -> None:
-    y = torch.as_tensor(output).cpu()
+    y = torch.as_tensor(entrant.read(output)).cpu()
     if y.shape != (len(x), n):
         raise Declined(f"wrong output: its shape is {tuple(y.shape)}, not {(len(x), n)}")
     rows = torch.linspace(0, len(x) - 1, min(len(x), 16)).long()
