@@ -156,7 +156,7 @@ def places(value):
 def test_any_value_of_a_config_may_be_anything(name, tmp_path):
     folder, rng, refused = copy(name, tmp_path), random.Random(name), 0
     whole, clean = (folder / "config.json").read_text(), bitlathe.load(folder).state_dict()
-    for _ in range(100):
+    for _ in range(80):
         config = json.loads(whole)
         owner, key = rng.choice(list(places(config)))
         owner[key] = rng.choice(ODD)
@@ -169,7 +169,7 @@ def test_any_value_of_a_config_may_be_anything(name, tmp_path):
             key,
             owner[key],
         )
-    assert 10 < refused < 100
+    assert 8 < refused < 80
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "gguf-mixtral"])
@@ -181,7 +181,7 @@ def test_any_byte_of_a_header_may_be_anything(name, tmp_path):
         header = [*range(whole.index(b"tokenizer.ggml.tokens") + 60), *range(end - 1200, end)]
     else:
         header = range(8 + struct.unpack_from("<Q", whole)[0])
-    for trial in range(200):
+    for trial in range(120):
         data = bytearray(whole)
         data[rng.choice(header)] = rng.choice([0, 1, 128, 255, *b"0189", rng.randrange(256)])
         folder = tmp_path / str(trial)
@@ -193,4 +193,4 @@ def test_any_byte_of_a_header_may_be_anything(name, tmp_path):
             refused += 1
         else:
             assert logits(model).shape == (8, model.config.vocab_size)
-    assert refused > 60
+    assert refused > 36

@@ -247,7 +247,7 @@ def test_gptq_experts_are_fused_in_their_order(tmp_path):
     with tensors_in(folder) as tensors:
         for name in [name for name in tensors if ".experts.4." in name]:
             del tensors[name]
-    with pytest.raises(CheckpointError, match=r"has shape \[10, "):
+    with pytest.raises(CheckpointError, match="lacks expert 4"):
         bitlathe.load(folder)
 
 

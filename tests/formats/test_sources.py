@@ -196,5 +196,7 @@ def test_one_of_a_repositorys_gguf_models(hub):
         CheckpointError, match=r"several models.*Q4_0/model-00001-of-00002.gguf, big"
     ):
         bitlathe.load("user/model", revision="v2")
+    with pytest.raises(CheckpointError, match=r"user/model has no file q5.gguf; it has Q4_0/model"):
+        bitlathe.load("user/model", revision="v2", filename="q5.gguf")
     assert "big[q5].gguf" not in hub.fetched()
     assert_is("gguf-qwen2", "user/model", revision="v2", filename="big[q5].gguf")

@@ -114,6 +114,13 @@ def test_a_tied_head_is_held_once(name):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
+def test_quantize_packs_the_floats_that_a_tool_left_and_keeps_its_codes():
+    model = load("gptq")
+    before = {name: weight.codes for name, weight in quantized(model).items()}
+    assert bitlathe.quantize(model).converted == {"model.embed_tokens": 6, "lm_head": 6}
+    assert all(torch.equal(model.get_parameter(name).codes, before[name]) for name in before)
+
+
 def test_loading_onto_meta_and_under_inference_mode():
     assert all(p.is_meta for p in load("gptq", device="meta").parameters())
     with torch.inference_mode():

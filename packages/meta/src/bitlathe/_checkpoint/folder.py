@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ TOKENIZER_FILES = (
 Source = str | os.PathLike[str]
 
 
-def find_folder(source: Source, patterns: Sequence[str], revision: str | None = None) -> Path:
+def find_folder(
+    source: Source, patterns: Sequence[str], revision: str | None = None, *, quiet: bool = False
+) -> Path:
     """A local folder as it is, or a Hub model's, with the files that match downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"the model must be a folder or a name on the Hub, got {source!r}")
@@ -46,13 +49,29 @@ def find_folder(source: Source, patterns: Sequence[str], revision: str | None = 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
+        with _quiet_hub() if quiet else nullcontext():
+            return Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the Hub's client raises its own errors and its HTTP library's
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
             f"{source!r} is not a folder, and could not be fetched from the Hugging Face Hub "
             f"({cause}); check the name, the connection, and `hf auth login` for a private model"
         ) from error
+
+
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Small files need no progress bars."""
+    from huggingface_hub import utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    if were_shown:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
 
 
 def read_json(path: Path) -> dict[str, Any]:

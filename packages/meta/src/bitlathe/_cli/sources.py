@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 from safetensors import SafetensorError
 
-from bitlathe._arguments import check_bits, check_group_size
+from bitlathe._arguments import check_bits, check_group_size, usable_device
 from bitlathe._checkpoint import folder as files
 from bitlathe._checkpoint import load
 from bitlathe._extras import require_transformers
@@ -27,6 +27,9 @@ from bitlathe._plan import Settings
 from bitlathe._registry import registry
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe_core.errors import CheckpointError
+
+ORIGIN = "quantized_from"
+"""The entry of config.json that names the float model, for `bitlathe eval`."""
 
 
 def note(text: str) -> None:
@@ -69,6 +72,16 @@ def best_device() -> torch.device:
     return torch.device("cpu")
 
 
+def real_device(command: str, name: str | None) -> torch.device:
+    """The device that --device stands for."""
+    device = best_device() if name is None else usable_device(command, name)
+    if device.type == "meta":
+        raise ValueError(
+            f"{command}: the device 'meta' holds no values; name another, such as 'cpu'"
+        )
+    return device
+
+
 class ModelSource:
     """A model whose config has been read. `asked` holds the settings that the user gave."""
 
@@ -99,8 +112,8 @@ class ModelSource:
                 )
             self.kind, self.config = model_class(self.foreign)
             return
-        with _quiet_hub():
-            self.folder = files.find_folder(name, [files.CONFIG, *files.TOKENIZER_FILES], revision)
+        small = [files.CONFIG, *files.TOKENIZER_FILES]
+        self.folder = files.find_folder(name, small, revision, quiet=True)
         content = files.read_json(self.folder / files.CONFIG)
         self.is_quantized = files.quant_method(content) is not None
         if self.is_quantized:
@@ -150,6 +163,22 @@ class ModelSource:
         )
         return model
 
+    def check_is_float_for(
+        self, command: str, calibration: str | None, average: float | None
+    ) -> None:
+        if self.is_quantized and (average is not None or (calibration or "none").lower() != "none"):
+            option = "--calibration" if average is None else "--average-bits"
+            raise ValueError(
+                f"{command}: {self.name} is already quantized; leave out {option}, or name the "
+                "float model"
+            )
+
+    def load_float(self, device: torch.device, dtype: torch.dtype | None) -> Any:
+        with working("Loading"):
+            if self.foreign is not None:
+                return self._load(device, dtype)
+            return self._from_pretrained(device, dtype=dtype or "auto")
+
     def _load(self, device: torch.device, dtype: torch.dtype | None) -> Any:
         options: dict[str, Any] = {"revision": self.revision, "filename": self.filename}
         return load(self.name, device=device, dtype=dtype, exact=self.settings.exact, **options)
@@ -160,9 +189,13 @@ class ModelSource:
             quantize(model, **vars(self.settings))
             return model
         from bitlathe.transformers import BitlatheConfig
+
+        config = BitlatheConfig(**vars(self.settings))
+        return self._from_pretrained(device, quantization_config=config)
+
+    def _from_pretrained(self, device: torch.device, **options: Any) -> Any:
         from bitlathe.transformers._building import from_pretrained
 
-        options: dict[str, Any] = {"quantization_config": BitlatheConfig(**vars(self.settings))}
         options |= {"revision": self.revision}
         try:
             model, info = from_pretrained(
@@ -187,18 +220,3 @@ def _without_marks(folder: Path) -> Iterator[Path]:
         for name, content in contents.items():
             Path(clean, name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         yield Path(clean)
-
-
-@contextmanager
-def _quiet_hub() -> Iterator[None]:
-    """Small files need no progress bars."""
-    from huggingface_hub import utils
-
-    were_shown = not utils.are_progress_bars_disabled()
-    if were_shown:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_shown:
-            utils.enable_progress_bars()

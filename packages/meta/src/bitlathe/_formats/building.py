@@ -70,7 +70,8 @@ def _construct(foreign: Foreign, kind: Any, config: Any, dtype: torch.dtype) -> 
 
 
 def _are_equal(one: Entry, other: Entry) -> bool:
-    return not (one.kind or other.kind) and torch.equal(one.read(), other.read())
+    are_floats = one.is_float and other.is_float and not (one.kind or other.kind)
+    return are_floats and torch.equal(one.read(), other.read())
 
 
 def compute_buffers(foreign: Foreign, model: Any) -> None:

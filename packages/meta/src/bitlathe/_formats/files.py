@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -20,7 +21,7 @@ class Place:
 
     def __init__(self, source: Source, revision: str | None, first: Iterable[str]) -> None:
         self.source, self.revision = source, revision
-        self.folder = find_folder(source, list(first), revision)
+        self.folder = find_folder(source, list(first), revision, quiet=True)
         self.is_local = self.folder == Path(source).expanduser()
 
     @functools.cached_property
@@ -40,6 +41,16 @@ class Place:
         wanted = [*map(glob.escape, names), *patterns]
         self.folder = find_folder(self.source, wanted, self.revision)
         return [self.folder / name for name in names]
+
+    def fetch_model(self, name: str, patterns: Iterable[str] = ()) -> list[Path]:
+        """The file that a user named, and any other parts of its model."""
+        paths = self.fetch(parts_of(name), patterns)
+        if not os.path.lexists(self.folder / name):
+            models = sorted({parts_of(other)[0] for other in self.ggufs() + self.safetensors()})
+            raise CheckpointError(
+                f"{self.source} has no file {name}; it has {', '.join(models) or 'no model'}"
+            )
+        return paths
 
     def safetensors(self) -> list[str]:
         return [name for name in self.names if name.endswith(".safetensors") and "/" not in name]

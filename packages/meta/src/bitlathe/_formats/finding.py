@@ -9,7 +9,7 @@ from typing import Any
 
 from bitlathe._checkpoint.folder import CONFIG, INDEX, METHOD, TOKENIZER_FILES, Source, read_json
 from bitlathe._formats.entry import Foreign
-from bitlathe._formats.files import Place, check_present, parts_of
+from bitlathe._formats.files import Place, check_present
 from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import Tensors
 from bitlathe_core import require_package
@@ -34,7 +34,7 @@ def open_foreign(source: Source, revision: str | None, filename: str | None) -> 
     source, filename = _split(source, filename)
     place = Place(source, revision, [CONFIG, INDEX, *_OLD_FILES])
     if filename is not None and _is_gguf(place.folder / filename):
-        return _open_gguf(place.fetch(parts_of(filename)))
+        return _open_gguf(place.fetch_model(filename))
     has_config = os.path.lexists(place.folder / CONFIG)
     config = _read(place.folder / CONFIG) if has_config else {}
     method, settings = _detect(place.folder, config)
@@ -47,8 +47,8 @@ def open_foreign(source: Source, revision: str | None, filename: str | None) -> 
         )
     if method is None or method == METHOD:
         return None
-    names = place.weights() if filename is None else parts_of(filename)
-    files = place.fetch(names, [_GENERATION, *TOKENIZER_FILES])
+    small = [_GENERATION, *TOKENIZER_FILES]
+    files = place.fetch_model(filename, small) if filename else place.fetch(place.weights(), small)
     for path in files:
         check_present(path)
     reader = importlib.import_module(f"bitlathe._formats.{READERS[method]}")

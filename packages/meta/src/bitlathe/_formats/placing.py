@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +30,7 @@ _OBSOLETE = (
     r"(^|\.)position_ids$",
     r"\.(attn|attention)\.(masked_)?bias$",
 )
+_LARGE = 2**20
 
 
 class Placed(Checkpoint):
@@ -89,6 +92,8 @@ class Placed(Checkpoint):
         self, name: str, device: torch.device, shard: Shard | None = None
     ) -> QuantizedWeight:
         header = self.headers[name]
+        if math.prod(header.shape) >= _LARGE:
+            _trim_heap()
         with self._blaming(name), torch.device("cpu"):
             stored, perm = self.entries[name].read()
             parts = zip(SUFFIXES, (*stored, perm), strict=True)
@@ -96,6 +101,12 @@ class Placed(Checkpoint):
             if shard is not None:
                 header, tensors = cut(name, header, tensors, shard)
             return from_tensors(name, header, tensors, lambda key: tensors[key].to(device))
+
+
+def _trim_heap() -> None:
+    """glibc would keep the holes that scratch tensors leave between weights: a tenth of a model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _is_spare(name: str, entry: Entry, model: nn.Module) -> bool:
@@ -139,7 +150,10 @@ def _renamed(entries: Mapping[str, Entry], model: Any) -> dict[str, Entry]:
                 "which bitlathe cannot do; quantize the float model instead"
             )
         pieces.setdefault(key, {source: [] for source in rule.source_patterns})
-        pieces[key][pattern].append(entry)
+        experts = pieces[key][pattern]
+        if re.findall(r"\.(\d+)\.", name)[-1:] != [str(len(experts))]:
+            raise CheckpointError(f"{entry.file} has {name}, but lacks expert {len(experts)}")
+        experts.append(entry)
     for key, lists in pieces.items():
         stacks = [join(key, experts, experts=True) for experts in lists.values() if experts]
         renamed[key] = join(key, stacks, experts=False)
