@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from bitlathe._hints import HINTS
 from bitlathe._registry import Entry, Status, describe_error, log, ready_backend, registry
 from bitlathe_core.contract import STORED, Call, Kernel, Layout, LinearCall, Refusal
 from bitlathe_core.errors import FallbackWarning, NoBackendError
-from bitlathe_core.format import WeightInfo
+from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
 
 CACHE_SIZE = 4096
 
@@ -103,13 +103,18 @@ def choose(*call: Any) -> Kernel:
 
 
 def home_layout(info: WeightInfo, device: torch.device) -> Layout:
-    """The layout in which a weight is held on a device: that of its one-row float32 kernel."""
+    """The layout in which a weight is held on a device: that of its one-row kernel.
+
+    That is the kernel for float32, or for 16 bits where float32 has only a fall-back.
+    """
     if device.type == "meta" or 0 in (info.n, info.k) or is_tracing():
         return STORED
-    try:
-        return _decide(LinearCall(device, torch.float32, 1, info, False), ()).kernel.layout
-    except NoBackendError:
-        return STORED
+    for dtype in FLOAT_DTYPES:
+        with suppress(NoBackendError):
+            kernel = _decide(LinearCall(device, dtype, 1, info, False), ()).kernel
+            if not kernel.fallback:
+                return kernel.layout
+    return STORED
 
 
 @dataclass
