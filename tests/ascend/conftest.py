@@ -62,6 +62,7 @@ def stand_in():
     NPU.calls.clear()
     yield NPU
     NPU.refuse_launches, NPU.run_kernels = False, True
+    NPU.delay_queue(0)
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,10 @@
 // when that is called, and to run the plan when the stream gets there. Neither happens on the
 // thread of torch_npu's task queue, which must never wait for the GIL.
 #include <acl/acl.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -49,6 +51,8 @@ State& state = *new State;  // never destroyed: torch_npu calls in while the pro
 
 thread_local int current_device = -1, last_error = 0;
 thread_local std::string last_message;
+
+std::atomic<unsigned> queue_delay;
 
 int64_t (*plan_hook)(const char* name, const uint64_t* arguments);
 int (*run_hook)(int64_t plan);
@@ -133,7 +137,13 @@ int stand_in_plan(const char* name, const uint64_t* arguments, uint64_t* workspa
   return *plan ? 0 : last_error;
 }
 
-int stand_in_execute(int64_t plan, void* stream) { return run_later(plan, stream); }
+// torch_npu calls this from its task queue. A delay keeps an operator there for a test to overtake.
+int stand_in_execute(int64_t plan, void* stream) {
+  if (queue_delay) usleep(queue_delay);
+  return run_later(plan, stream);
+}
+
+void stand_in_delay_queue(unsigned microseconds) { queue_delay = microseconds; }
 }
 
 // Devices
@@ -256,6 +266,10 @@ aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) {
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t) {
   *event = new Event;
   return 0;
+}
+
+aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flags) {
+  return aclrtCreateEventExWithFlag(event, flags);
 }
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream handle) {

@@ -79,6 +79,10 @@ class Npu:
         """Sets this thread's last error."""
         self._acl.stand_in_fail(code, message.encode())
 
+    def delay_queue(self, seconds):
+        """Holds each of torch_npu's operators in its task queue for this long."""
+        self._acl.stand_in_delay_queue(round(seconds * 1e6))
+
     def _plan(self, name, words):
         """Returns a number for `_run`, or 0 after an error."""
         name = name.decode()

@@ -90,8 +90,20 @@ def aclnnInplaceNeg(out: Tensor):
     return out.neg_
 
 
-def aclnnNeg(x: Tensor, out: Tensor):
-    return lambda: out.copy_(-x)
+def aclnnAbs(x: Tensor, out: Tensor):
+    return lambda: out.copy_(x.abs())
+
+
+def aclnnMax(x: Tensor, out: Tensor):
+    return lambda: out.copy_(x.max())
+
+
+def aclnnIsFinite(x: Tensor, out: Tensor):
+    return lambda: out.copy_(x.isfinite())
+
+
+def aclnnReduceSum(x: Tensor, dims: Ints, keep: Byte, dtype: Int, out: Tensor):
+    return lambda: out.copy_(x.sum(dims, bool(keep)))
 
 
 def aclnnCat(tensors: Tensors, dim: Int, out: Tensor):
@@ -104,10 +116,6 @@ def aclnnEqual(a: Tensor, b: Tensor, out: Tensor):
 
 def aclnnAminmax(x: Tensor, dims: Ints, keep: Byte, low: Tensor, high: Tensor):
     return lambda: (low.copy_(x.amin(dims, bool(keep))), high.copy_(x.amax(dims, bool(keep))))
-
-
-def aclnnIndexSelect(x: Tensor, dim: Int, indices: Tensor, out: Tensor):
-    return lambda: out.copy_(x.index_select(dim, indices))
 
 
 def aclnnMul(a: Tensor, b: Tensor, out: Tensor):
@@ -129,6 +137,10 @@ def aclnnInplaceMuls(a: Tensor, b: Scalar):
 
 def aclnnMm(a: Tensor, b: Tensor, out: Tensor, cube_math: Byte):
     return aclnnAddmm(torch.zeros((), dtype=a.dtype), a, b, 0, 1, out, cube_math)
+
+
+def aclnnMatmul(a: Tensor, b: Tensor, out: Tensor, cube_math: Byte):
+    return aclnnMm(a, b, out, cube_math)
 
 
 def aclnnAddmm(

@@ -14,9 +14,9 @@ class Hint(NamedTuple):
 
 HINTS = {
     "cpu": Hint(("cpu",), "pip install --force-reinstall ./packages/cpu  # in a clone of bitlathe"),
-    "cuda": Hint(("cuda",)),
+    "cuda": Hint(("cuda",), 'pip install ".[cuda]"  # in a clone of bitlathe'),
     "cutedsl": Hint(()),
     "mps": Hint(("mps",), 'pip install ".[mps]"  # in a clone of bitlathe'),
-    "ascend": Hint(("npu",)),
-    "arrayfire": Hint(()),
+    "ascend": Hint(("npu",), 'pip install ".[ascend]"  # in a clone of bitlathe'),
+    "arrayfire": Hint((), 'pip install ".[arrayfire]"  # in a clone of bitlathe'),
 }
