@@ -1,8 +1,8 @@
 """The real cuBLASLt, but for the three calls that need a device.
 
 The stand-ins read the real descriptors back, refuse what the cuBLAS manual's tables for
-cublasLtMatmul leave out, and compute the column-major product in float64. The numbers here are those
-of cublasLt.h and library_types.h.
+cublasLtMatmul leave out, and compute the column-major product in float64. The numbers here are
+those of cublasLt.h and library_types.h.
 """
 
 import ctypes

@@ -15,7 +15,7 @@ from bitlathe_cuda.compiler import ARGUMENTS, Variant, sources
 CONSTANTS = list(Variant("").constants())
 
 
-def build(texts=None):
+def build(texts=None, flags=()):
     texts = dict(texts or sources())
     texts["settings.h"] = f"static int {', '.join(CONSTANTS)};"
     lines = ['#include "ptx.h"', f"struct Settings {{ int values[{len(CONSTANTS)}]; }};"]
@@ -27,7 +27,7 @@ def build(texts=None):
             f"{{ {assign} {kernel}(arguments); ptx::check_copies_landed(); }});"
         )
     # With constants as variables, the compiler cannot see that what is read has been set.
-    flags = ["-fno-strict-aliasing", "-Wno-maybe-uninitialized", "-Wno-sign-compare"]
+    flags = ["-fno-strict-aliasing", "-Wno-maybe-uninitialized", "-Wno-sign-compare", *flags]
     return Program("\n".join(lines), include=[Path(__file__).parent], flags=flags)
 
 

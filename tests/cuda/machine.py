@@ -5,6 +5,7 @@ from cuda.calls import Memory
 from cuda.fake_cublaslt import FakeCublasLt
 from cuda.fake_driver import FakeCompiler, FakeDriver, Model, stream_of
 
+from bitlathe_core.testing import Conformance
 from bitlathe_cuda import libraries
 from bitlathe_cuda.backend import CudaBackend
 from bitlathe_cuda.runtime import Runtime
@@ -38,3 +39,7 @@ class Machine:
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream, raising=False)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: self.current_device)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(models))
+
+    def check(self, case):
+        """Runs a case of the conformance suite, which may not be refused."""
+        Conformance().test_case(self.backend, case)

@@ -52,7 +52,7 @@ def matmul(gpu: Gpu, call: MatmulCall) -> Kernel | Refusal:
         out = a.new_empty(shape, dtype=wide)
         plan.run(a, b, out)
         if bias is not None:
-            out += bias.detach()
+            out += bias
         return (_ACTIVATIONS[call.activation](out) if call.activation else out).to(dtype)
 
     return Kernel("cuBLASLt, then torch", run_in_two)

@@ -195,6 +195,8 @@ DEVICE void multiply(const Fetcher& fetcher, unsigned chunks, unsigned warp, cha
     fetch_next();
 #pragma unroll
     for (int span = 0; span < 64 / span_length(kGroup); ++span) {
+      // Without a fence, the compiler starts on the next span early and runs out of registers.
+      if (span > 0 && kRowTiles > 1) __syncwarp();
       multiply_span(ring + read, span, lane, sums);
     }
     read = read + stage_bytes() == ring_bytes ? 0 : read + stage_bytes();

@@ -1,0 +1,40 @@
+"""Conformance cases of our own choosing, for paths that the suite's grid seldom meets."""
+
+import torch
+
+from bitlathe_core.testing._dense_cases import MatmulCase, ScaledMatmulCase
+from bitlathe_core.testing._weight_cases import DequantizeCase, EmbeddingCase, LinearCase
+
+F16, F32, E4M3 = torch.float16, torch.float32, torch.float8_e4m3fn
+
+
+def linear(
+    rows=3,
+    shape=(70, 200),
+    *,
+    bits=4,
+    group=64,
+    dtype=F16,
+    exact=False,
+    bias=True,
+    inputs="lossless",
+):
+    return LinearCase(bits, group, shape, dtype, F16, rows, exact, bias, inputs)
+
+
+def dequantize(shape=(70, 200)):
+    return DequantizeCase(3, 32, shape, F16, F16)
+
+
+def embedding():
+    return EmbeddingCase(5, 32, (70, 200), F16, F16, 8)
+
+
+def matmul(shape=(5, 24, 40), *, dtype=F16, batch=None, activation="gelu"):
+    return MatmulCase(dtype, batch, shape, (False, True), True, activation)
+
+
+def scaled(scheme="int8", shape=(5, 32, 64), *, inputs=None, per_row=True, dtype=F16):
+    one = {"int8": torch.int8, "nvfp4": torch.float4_e2m1fn_x2}.get(scheme, E4M3)
+    kind = scheme, inputs or (one, one), (per_row, per_row)
+    return ScaledMatmulCase(*kind, dtype, shape, (False, True), dtype)

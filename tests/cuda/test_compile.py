@@ -1,0 +1,115 @@
+"""The real NVRTC builds the kernels for every target, without warnings or spills."""
+
+import itertools
+import random
+import re
+
+import pytest
+import torch
+from cuda.fake_driver import FakeCompiler
+from cuda.machine import MODELS
+
+from bitlathe_core.contract import LinearCall
+from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
+from bitlathe_cuda import compiler, launches, libraries
+from bitlathe_cuda.compiler import Compiler, Variant, target
+
+INPUTS = [*((dtype, False) for dtype in FLOAT_DTYPES), (torch.float32, True)]
+WIDTHS, GROUPS, ROWS = range(1, 9), (16, 32, 48, 64, 128), (1, 16, 32)
+
+
+def linear(capability, bits, inputs, rows, group, scales=torch.float16, n=8192):
+    call = LinearCall(None, inputs[0], rows, WeightInfo(n, 8192, bits, group, scales), inputs[1])
+    return launches.fused(call, 132, MODELS[capability].shared_bytes).variant
+
+
+def builds(full):
+    """In the quick set each target meets each kernel and width. The rest is drawn at random."""
+    pick = random.Random(0).choice
+    for capability in MODELS:
+        variants = [Variant("embedding"), Variant("rescale")]
+        for bits in WIDTHS:
+            kinds = list(itertools.product(INPUTS, ROWS))
+            for kind in kinds if full else [pick(kinds)]:
+                n = pick([8192, 8192, 8192, 4096, 64])
+                variants.append(
+                    linear(capability, bits, *kind, pick(GROUPS), pick(FLOAT_DTYPES), n)
+                )
+        for bits in WIDTHS if full else [pick(WIDTHS), pick(WIDTHS)]:
+            info = WeightInfo(64, 8192, bits, pick(GROUPS), pick(FLOAT_DTYPES))
+            variants.append(launches.dequantize(info, pick(FLOAT_DTYPES)))
+        yield from ((variant, f"sm_{capability}") for variant in dict.fromkeys(variants))
+
+
+def pytest_generate_tests(metafunc):
+    if "build" in metafunc.fixturenames:
+        found = list(builds(metafunc.config.getoption("--full")))
+        metafunc.parametrize("build", found, ids=lambda it: "-".join(map(str, (it[1], *it[0]))))
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    return Compiler(libraries.nvrtc())
+
+
+def check_build(nvrtc, variant, target):
+    output = nvrtc.compile(variant, target, ["--ptxas-options=-v"])
+    assert output.image.startswith(b"\x7fELF")
+    assert f"entry function '{variant.kernel}' for '{target}'" in output.log
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in output.log
+    assert not re.search(r"[1-9]\d* bytes (stack|smem)|warning", output.log), output.log
+
+
+def test_builds_cleanly(nvrtc, build):
+    check_build(nvrtc, *build)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_cuda_12_builds_too(monkeypatch, capability):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    library = libraries.nvrtc()
+    assert library.version.startswith("12.")
+    variant = linear(capability, 4, (torch.bfloat16, False), 16, 64)
+    check_build(Compiler(library), variant, f"sm_{capability}")
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [
+        (75, None),
+        (80, "sm_80"),
+        (87, "sm_86"),
+        (103, "sm_100"),
+        (110, "compute_100"),
+        (130, "compute_120"),
+    ],
+)
+def test_the_target_of_a_gpu(capability, expected):
+    assert target(capability, FakeCompiler.architectures) == expected
+
+
+def test_a_later_gpu_gets_ptx(nvrtc):
+    variant = linear(90, 4, (torch.float16, False), 1, 64)
+    ptx = nvrtc.compile(variant, target(990, nvrtc.architectures)).image
+    assert ptx.endswith(b"\0")
+    assert b".entry linear(" in ptx
+
+
+@pytest.mark.parametrize("kernel", compiler.ARGUMENTS)
+def test_the_device_compiler_agrees_on_the_size_of_the_arguments(nvrtc, kernel):
+    variant = linear(90, 1, (torch.float16, False), 1, 64, n=16)._replace(kernel=kernel)
+    ptx = nvrtc.compile(variant, "compute_80").image.decode()
+    assert f"{kernel}_param_0[{compiler.ARGUMENTS[kernel].size}]" in ptx
+
+
+def test_the_cache_holds_a_build_until_its_source_or_target_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("BITLATHE_CACHE", str(tmp_path))
+    variant, first, second = Variant("rescale"), *(Compiler(libraries.nvrtc()) for _ in "12")
+    image = first.image(variant, "sm_90")
+    monkeypatch.setattr(second, "compile", None)
+    assert second.image(variant, "sm_90") == image
+    assert first.image(variant, "sm_80") != image
+
+    monkeypatch.setitem(compiler.sources(), "ptx.cuh", "#error the source has changed")
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*the source has changed"):
+        first.image(variant, "sm_90")

@@ -1,0 +1,96 @@
+"""The layout, the launch plans and the many-row path, beyond the conformance suite."""
+
+import itertools
+
+import pytest
+import torch
+from cuda import cases
+from cuda.machine import MODELS
+
+from bitlathe_core.contract import EmbeddingCall, LinearCall
+from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
+from bitlathe_cuda import kernels, launches, layout
+
+CPU = torch.device("cpu")
+INFO = WeightInfo(2, 16, 8, 16, torch.float32)
+
+
+def counting_weight():
+    codes = torch.arange(32, dtype=torch.uint8).view(2, 16)
+    return layout.FRAGMENTS.pack(StoredWeight(codes, torch.ones(2, 1), torch.zeros(2, 1)), INFO)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("inputs", ["lossless", "range", "non-finite", "gaussian"])
+@pytest.mark.parametrize("exact", [False, True])
+def test_many_rows_go_in_bounded_slabs(machine, monkeypatch, dtype, inputs, exact):
+    monkeypatch.setattr(kernels, "SLAB_BYTES", 128 * 131 * dtype.itemsize)
+    made, options = machine(), {"dtype": dtype, "inputs": inputs, "exact": exact}
+    made.check(cases.linear(129, (300, 131), bias=inputs != "range", **options))
+    assert [product.d.rows for product in made.cublaslt.products] == [128, 128, 44]
+
+
+def test_the_fused_kernel_takes_over_where_cublaslt_has_no_algorithm(machine):
+    made = machine()
+    made.cublaslt.lacks = lambda operation: True
+    made.check(cases.linear(129))
+    assert [launch.variant.kernel for launch in made.driver.launches] == ["linear"]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("rows", [1, 16, 32])
+def test_each_warp_of_an_h100s_block_goes_round_its_ring(machine, rows, backwards):
+    made = machine(90)
+    made.driver.backwards = backwards
+    made.check(cases.linear(rows, (64, 6208), inputs="gaussian"))
+    large = cases.linear(rows, (8192, 8192)).call(CPU)
+    assert made.driver.launches[0].variant == launches.fused(large, 132, 227 << 10).variant
+
+
+def test_every_launch_fits_its_gpu():
+    shapes = [(1, 1), (4096, 4096), (8192, 8192), (151936, 896)]
+    weights = itertools.product(shapes, range(1, 9), (16, 32, 64), FLOAT_DTYPES)
+    infos = [WeightInfo(*shape, *rest) for shape, *rest in weights]
+    limits = {model.shared_bytes for model in MODELS.values()}
+    inputs = [(torch.float16, False), (torch.float32, False), (torch.float32, True)]
+    for info, limit, (dtype, exact), rows in itertools.product(infos, limits, inputs, (1, 9, 128)):
+        launch = launches.fused(LinearCall(CPU, dtype, rows, info, exact), 108, limit)
+        assert 1 <= launch.warps <= launch.variant.max_warps
+        assert 2 <= launch.variant.stages <= 4
+        assert launch.warps * launch.warp_bytes <= limit
+        assert launch.warp_bytes % 16 == 0
+
+
+def test_laying_out_in_slabs(machine, monkeypatch):
+    monkeypatch.setattr(layout, "SLAB_CODES", 1)
+    machine().check(cases.dequantize((150, 100)))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda it: it[:-1], lambda it: it.to("meta"), lambda it: it[:1].expand(len(it))]
+)
+def test_a_damaged_weight_never_reaches_a_kernel(machine, spoil):
+    kernel = machine().backend.select(LinearCall(CPU, torch.float32, 1, INFO, False))
+    with pytest.raises(ValueError, match="the cuda kernels need 4608 contiguous bytes on cpu"):
+        kernel.run(torch.ones(16), (spoil(*counting_weight()),), None)
+
+
+def test_a_misaligned_weight_works(machine):
+    kernel = machine().backend.select(LinearCall(CPU, torch.float32, 1, INFO, False))
+    shifted = torch.cat([torch.zeros(1, dtype=torch.uint8), *counting_weight()])[1:]
+    assert kernel.run(torch.ones(16), (shifted,), None).tolist() == [120, 376]
+
+
+def test_an_index_out_of_range_reads_nothing(machine):
+    kernel = machine().backend.select(EmbeddingCall(CPU, torch.float32, INFO))
+    rows = kernel.run(torch.tensor([-1, 2, 2**32, 1]), counting_weight())
+    assert rows[:3].isnan().all()
+    assert rows[3].tolist() == list(range(16, 32))
+
+
+def test_sizes_beyond_32_bits_are_refused(machine):
+    select = machine().backend.select
+    assert "takes up to" in select(cases.linear(shape=(1, 2**24 + 1)).call(CPU)).reason
+    assert "takes up to" in select(cases.linear(shape=(2**31, 16)).call(CPU)).reason
+    assert "takes up to" in select(cases.linear(2**31).call(CPU)).reason
+    assert "takes up to" in select(cases.matmul((2**31, 1, 1)).call(CPU)).reason
