@@ -23,4 +23,4 @@ def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
         settings.refuse("rotation_config", rotation, "weights that need none")
     packing = _PACKINGS[settings.word("packing_format", among=_PACKINGS)]
     renamed = Settings(settings.file, {**settings.values, "checkpoint_format": packing})
-    return (awq if packing == "gemm" else gptq).read(renamed, tensors)
+    return (awq.read if packing == "gemm" else gptq.read)(renamed, tensors)

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from torch import Tensor
 
@@ -144,7 +144,7 @@ def _weight(
     def unsigned(stored: Stored, values: Tensor, count: int) -> Tensor:
         if stored.dtype == "I32":
             return _unpack_words(values, bits, count, is_padded)
-        shifted = values.short() + 2 ** (bits - 1)
+        shifted: Tensor = values.short() + 2 ** (bits - 1)
         if (shifted >> bits).any():
             raise ValueError(f"{stored.name} has values that do not fit the config's {bits} bits")
         return shifted.to(torch.uint8)

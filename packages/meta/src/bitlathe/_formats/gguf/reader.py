@@ -95,7 +95,8 @@ def _unpermuted(entry: Entry, head_dim: int) -> Entry:
     def restore(rows: Tensor) -> Tensor:
         if head_dim % 2:
             raise ValueError(f"a head must have an even size, got {head_dim}")
-        return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        pairs: Tensor = rows.unflatten(0, (-1, head_dim // 2, 2))
+        return pairs.transpose(1, 2).flatten(0, 2)
 
     def read() -> Packed | Tensor:
         values = entry.read()

@@ -104,7 +104,7 @@ def _sentencepiece(metadata: Settings, vocabulary: dict[str, int], types: dict[s
     unknown = next((token for token, kind in types.items() if kind == TokenType.UNKNOWN), None)
     merges = generate_merges(vocabulary, ranked)
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    spaces = [normalizers.Replace(" ", "▁")]
+    spaces: list[Any] = [normalizers.Replace(" ", "▁")]
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(f"{_KEY}add_space_prefix", default=True):
         spaces.append(normalizers.Prepend("▁"))
@@ -120,7 +120,7 @@ def _byte_level(metadata: Settings, vocabulary: dict[str, int], pre: Any) -> Any
     merges = [tuple(merge.split(" ")) for merge in _array(metadata, "merges")]
     backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre in _LIKE_LLAMA_3))
     pattern = GGUF_PRE_TOKENIZER_SPLITS.get("tekken" if pre == "pixtral" else pre)
-    steps = []
+    steps: list[Any] = []
     if pattern is not None:
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     elif pre in _SPLITS_DIGITS:
