@@ -133,7 +133,7 @@ def test_use_binds_this_thread_only(site):
     ("name", "error", "message"),
     [
         ("fats", NoBackendError, "no backend is named 'fats'; the names are .*fast"),
-        ("cuda", NoBackendError, "'cuda' is absent: this release"),
+        ("cuda", NoBackendError, "'cuda' is absent: its wheel is not installed"),
         (None, TypeError, "must be a str"),
     ],
 )

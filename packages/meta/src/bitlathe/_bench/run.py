@@ -11,10 +11,10 @@ from typing import Protocol
 
 import torch
 
-from bitlathe._bench import cpu, ours
+from bitlathe._bench import cpu, cuda, mps, mul, npu, ours
 from bitlathe._bench.entrant import Declined, Entrant, Missing, Peer, Problem
 from bitlathe._bench.race import Runner, race
-from bitlathe._bench.results import Cell, Results, Timing
+from bitlathe._bench.results import Cell, MulCell, Results, Timing
 from bitlathe._registry import ready_backend
 from bitlathe_core.errors import BitlatheError
 
@@ -37,9 +37,9 @@ class Device(Protocol):
     def cache_bytes(self) -> int: ...
 
 
-DEVICES: dict[str, Device] = {"cpu": cpu}
+DEVICES: dict[str, Device] = {"cpu": cpu, "cuda": cuda, "mps": mps, "npu": npu}
 
-_PACKAGES = ("bitlathe", "torch", "llama-cpp-python", "onnxruntime")
+_PACKAGES = ("bitlathe", "torch", "llama-cpp-python", "onnxruntime", "mlx")
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,12 @@ def run(settings: Settings, progress: Callable[[str], None]) -> Results:
     if settings.device not in DEVICES:
         raise ValueError(f"bench: cannot race on {settings.device!r}; use {' or '.join(DEVICES)}")
     device = DEVICES[settings.device]
+    machine = device.description()  # first, since it raises if there is no such device
     peers, missing = _find_peers(device, settings)
     working_set = settings.working_set or 4 * device.cache_bytes()
 
     cells: list[Cell] = []
+    mul_cells: list[MulCell] = []
     limits: dict[str, float] = {}
     with torch.inference_mode():
         for n, k in settings.shapes:
@@ -78,10 +80,16 @@ def run(settings: Settings, progress: Callable[[str], None]) -> Results:
                 if not limits:
                     _measure_limits(of_shape[-1], limits)
             cells += sorted(of_shape, key=lambda cell: (cell.rows, cell.bits))
+            if mul.is_overridden_by(backend := _backend(cells[-1])):
+                progress(f"mul, {k} columns")
+                mul_cells += [
+                    mul.run(backend, problem, rows, settings.dtype, settings.seconds)
+                    for rows in settings.rows
+                ]
     _measure_limits(cells[-1], limits)
 
     return Results(
-        machine=device.description(),
+        machine=machine,
         threads=torch.get_num_threads(),
         versions=_versions(settings),
         group_size=settings.group_size,
@@ -91,6 +99,7 @@ def run(settings: Settings, progress: Callable[[str], None]) -> Results:
         limits=limits,
         missing=missing,
         cells=cells,
+        mul=mul_cells,
     )
 
 
@@ -135,6 +144,9 @@ def _run_heat(
             theirs[_name(peer)] = peer.build(problem)
         except Exception as error:  # another project's failure must not cost the whole run
             unbuilt[_name(peer)] = _reason(error)
+    if problem.device.type == "cuda":
+        mine = {bits: cuda.in_graph(entrant, problem) for bits, entrant in mine.items()}
+        theirs = {name: cuda.in_graph(entrant, problem) for name, entrant in theirs.items()}
 
     for rows in settings.rows:
         x = torch.randn(rows, problem.k, generator=torch.Generator().manual_seed(rows))
@@ -172,9 +184,12 @@ def _run_heat(
 
 def _measure_limits(cell: Cell, limits: dict[str, float]) -> None:
     """Noise only ever lowers a limit, so the better of an early and a late reading is kept."""
-    backend = ready_backend(cell.ours.kernel.partition(":")[0])
-    for name, value in backend.limits().items():
+    for name, value in ready_backend(_backend(cell)).limits().items():
         limits[name] = max(value, limits.get(name, 0))
+
+
+def _backend(cell: Cell) -> str:
+    return cell.ours.kernel.partition(":")[0]
 
 
 def _name(peer: Peer) -> str:

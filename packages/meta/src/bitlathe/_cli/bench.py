@@ -17,7 +17,8 @@ def bench(
     device: Annotated[str, Option(help="Where to race.")] = "cpu",
     threads: Annotated[int | None, Option(min=1, help="For all; torch's by default.")] = None,
     peers: Annotated[
-        str, Option(help="all, none, or some of llama.cpp,ik_llama.cpp,onnxruntime,mlx,torch.")
+        str,
+        Option(help="all, none, or some of llama.cpp,ik_llama.cpp,onnxruntime,mlx,cublas,torch."),
     ] = "all",
     llama_cpp: Annotated[
         Path | None, Option(help="A folder of ggml libraries, in place of llama-cpp-python's.")
