@@ -43,7 +43,9 @@ template <class Isa, int Rows>
 BITLATHE_INLINE void add_to_band(const Band& band,
                                  const typename Isa::Floats (*sums)[kColumns<Isa>]) {
   auto* totals = reinterpret_cast<typename Isa::Floats(*)[kColumns<Isa>]>(band.sums);
-  unroll<Rows>([&](int r) { unroll<kColumns<Isa>>([&](int c) { totals[r][c] += sums[r][c]; }); });
+  BITLATHE_FOR(r, Rows) {
+    BITLATHE_FOR(c, kColumns<Isa>) totals[r][c] += sums[r][c];
+  }
 }
 
 template <class Isa, int Bits>

@@ -35,7 +35,7 @@ struct Exact {
     auto* out = reinterpret_cast<Input*>(chunk.tile);
     for (int64_t done = 0; done < local.inputs; done += kBlockInputs) {
       unroll<kBlockInputs / kSpan>([&](auto span) {
-        unroll<kCols>([&](int c) {
+        BITLATHE_FOR(c, kCols) {
           const Factors<Isa> factors = reader.factors(c);
           unroll<kSteps>([&](auto step) {
             const auto codes = reader.template codes<span * kSteps + step>(c);
@@ -45,7 +45,7 @@ struct Exact {
                   factors.scale * __builtin_convertvector(code, Floats) + factors.offset;
             }
           });
-        });
+        }
         reader.pass_factors(kSpan);
         out += kSpan;
       });
@@ -65,15 +65,14 @@ struct Exact {
     for (int64_t done = 0; done < chunk.inputs; done += kBlockInputs) {
       prefetcher.turn();
       for (int span = 0; span < kBlockInputs / kSpan; ++span, x += Rows, weights += kSpan) {
-        unroll<kSpan>([&](int i) {
-          unroll<Rows>([&](int r) {
-            unroll<kCols>(
-                [&](int c) { partial[i % kWays][r][c] += weights[i][c] * x[r].values[i]; });
-          });
-        });
+        BITLATHE_FOR(i, kSpan) {
+          BITLATHE_FOR(r, Rows) {
+            BITLATHE_FOR(c, kCols) partial[i % kWays][r][c] += weights[i][c] * x[r].values[i];
+          }
+        }
       }
     }
-    unroll<kWays>([&](int way) { add_to_band<Isa, Rows>(band, partial[way]); });
+    BITLATHE_FOR(way, kWays) add_to_band<Isa, Rows>(band, partial[way]);
   }
 
   template <int Bits>

@@ -67,48 +67,48 @@ struct Rounded {
     auto* out = reinterpret_cast<Unpacked*>(chunk.tile);
     for (int64_t done = 0; done < local.inputs; done += kTurn, source.pass_codes(kTurn)) {
       unroll<kTurn / Span>([&](auto span) {
-        unroll<kCols>([&](int c) {
+        BITLATHE_FOR(c, kCols) {
           unroll<S::kSteps>([&](auto step) {
             out->codes[step][c] = source.template codes<span * S::kSteps + step>(c);
           });
           const auto [scale, offset] = source.factors(c);
           out->scales[c] = scale;
           out->offsets[c] = offset;
-        });
+        }
         source.pass_factors(Span);
         ++out;
       });
     }
   }
 
-  // Adds one run of steps to the dot products of rows First to First + Rows.
+  // Adds one run of steps to the dot products of `Rows` rows.
   template <int SpanStart, int Run, int Rows, class Source>
   BITLATHE_INLINE static void add_run(const Source& source, const Record* x, Ints (*dots)[kCols]) {
     Ints partial[Rows][kCols] = {};
     if constexpr (S::kStarts) {
-      unroll<Rows>([&](int r) {
-        unroll<kCols>([&](int c) { partial[r][c] = Isa::broadcast(&x[r].starts[Run]); });
-      });
+      BITLATHE_FOR(r, Rows) {
+        BITLATHE_FOR(c, kCols) partial[r][c] = Isa::broadcast(&x[r].starts[Run]);
+      }
     }
     unroll<S::kRunSteps>([&](auto i) {
       constexpr int kStep = Run * S::kRunSteps + i;
       Words codes[kCols];
-      unroll<kCols>([&](int c) { codes[c] = source.template codes<SpanStart + kStep>(c); });
-      unroll<Rows>([&](int r) {
+      BITLATHE_FOR(c, kCols) codes[c] = source.template codes<SpanStart + kStep>(c);
+      BITLATHE_FOR(r, Rows) {
         const Ints values = Isa::broadcast(x[r].values + kStep * kStepInputs);
-        unroll<kCols>([&](int c) { partial[r][c] = Isa::dot(partial[r][c], codes[c], values); });
-      });
+        BITLATHE_FOR(c, kCols) partial[r][c] = Isa::dot(partial[r][c], codes[c], values);
+      }
     });
-    unroll<Rows>([&](int r) {
-      unroll<kCols>([&](int c) {
+    BITLATHE_FOR(r, Rows) {
+      BITLATHE_FOR(c, kCols) {
         if constexpr (Isa::kShortSums) {
           const Ints wide = Isa::widen(partial[r][c]);
           dots[r][c] = Run == 0 ? wide : pinned(dots[r][c] + wide);
         } else {
           dots[r][c] = partial[r][c];
         }
-      });
-    });
+      }
+    }
   }
 
   template <int Rows, class Source>
@@ -125,19 +125,18 @@ struct Rounded {
         Ints dots[Rows][kCols];
         unroll<S::kRuns>([&](auto run) {
           if constexpr (kShortRuns) {
-            unroll<Rows>(
-                [&](int r) { add_run<span * S::kSteps, run, 1>(source, x + r, dots + r); });
+            BITLATHE_FOR(r, Rows) add_run<span * S::kSteps, run, 1>(source, x + r, dots + r);
           } else {
             add_run<span * S::kSteps, run, Rows>(source, x, dots);
           }
         });
-        unroll<kCols>([&](int c) {
+        BITLATHE_FOR(c, kCols) {
           const Factors<Isa> w = source.factors(c);
-          unroll<Rows>([&](int r) {
+          BITLATHE_FOR(r, Rows) {
             const Floats dot = __builtin_convertvector(dots[r][c], Floats);
             sums[r][c] += (w.scale * dot + w.offset * x[r].sum) * x[r].scale;
-          });
-        });
+          }
+        }
         source.pass_factors(Span);
         x += Rows;
       });

@@ -39,12 +39,12 @@ template <class Isa>
   typename Isa::Words codes{};
   typename Isa::Ints values{};
   for (int64_t turn = 0; turn < turns; ++turn) {
-    unroll<kSums>([&](int i) {
+    BITLATHE_FOR(i, kSums) {
       codes = pinned(codes);
       sums[i] = Isa::dot(sums[i], codes, values + 1);
-    });
+    }
   }
-  unroll<kSums>([&](int i) { pinned(sums[i]); });
+  BITLATHE_FOR(i, kSums) pinned(sums[i]);
   return turns * kSums * Isa::kLanes * kStepInputs;
 }
 

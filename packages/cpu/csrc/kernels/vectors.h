@@ -6,6 +6,11 @@
 
 #include "../kernels.h"
 
+// A loop that is always unrolled, so that the arrays that it indexes can live in registers. It is
+// much cheaper to compile than `unroll`, which is for indices that must be constants.
+#define BITLATHE_FOR(index, count) \
+  _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+
 namespace bitlathe::cpu {
 namespace {
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from cpu.remote import remote
 from cpu.suite import CpuConformance
+from emulated.remote import remote
 
 DRIVER = Path(__file__).parent / "driver"
 QEMU_ARM = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
