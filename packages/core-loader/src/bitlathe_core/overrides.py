@@ -11,7 +11,7 @@ import torch
 
 from bitlathe_core._router import Router
 
-__all__ = ["Handle", "Override", "install", "remove_all"]
+__all__ = ["Handle", "Override", "install", "owners", "remove_all"]
 
 _ALL_KEYS = list(torch._C.DispatchKey.__members__)
 # Meta is left out: tracing relies on torch's own kernels there.
@@ -91,6 +91,17 @@ def remove_all(owner: str) -> None:
     with _lock:
         for handle in [handle for handle in _installed if handle.owner == owner]:
             handle.remove()
+
+
+def owners(operator: str, key: str) -> list[str]:
+    """The owners of the overrides that an operator has under a dispatch key, oldest first."""
+    with _lock:
+        wanted = _routers.get((_find_operator(operator), key))
+        return [
+            handle.owner
+            for handle, tickets in _installed.items()
+            if any(router is wanted for router, _ in tickets)
+        ]
 
 
 def _check(override: Override) -> torch._ops.OpOverload:
