@@ -15,7 +15,7 @@ class Hint(NamedTuple):
 HINTS = {
     "cpu": Hint(("cpu",), "pip install --force-reinstall ./packages/cpu  # in a clone of bitlathe"),
     "cuda": Hint(("cuda",), 'pip install ".[cuda]"  # in a clone of bitlathe'),
-    "cutedsl": Hint(()),
+    "cutedsl": Hint((), 'pip install ".[cutedsl]"  # in a clone of bitlathe'),
     "mps": Hint(("mps",), 'pip install ".[mps]"  # in a clone of bitlathe'),
     "ascend": Hint(("npu",), 'pip install ".[ascend]"  # in a clone of bitlathe'),
     "arrayfire": Hint((), 'pip install ".[arrayfire]"  # in a clone of bitlathe'),

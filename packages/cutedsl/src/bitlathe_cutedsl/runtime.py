@@ -1,0 +1,45 @@
+"""GPUs and streams, as torch sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from bitlathe_core.contract import Refusal
+
+TARGETS = (
+    "sm_80",
+    "sm_86",
+    "sm_87",
+    "sm_89",
+    "sm_90",
+    "sm_100",
+    "sm_103",
+    "sm_120",
+    "sm_121",
+)
+"""The DSL emits machine code for one target, and no PTX that a later GPU could use.
+
+sm_110 is left out: the DSL's default CUDA 12 build answers it with a cubin for sm_101.
+"""
+
+
+def target(device: torch.device) -> str | Refusal:
+    major, minor = torch.cuda.get_device_capability(device)
+    if (name := f"sm_{major}{minor}") in TARGETS:
+        return name
+    return Refusal(f"compute capability {major}.{minor}; it compiles for {', '.join(TARGETS)}")
+
+
+def launch(
+    function: Callable[..., object],
+    device: torch.device,
+    tensors: Sequence[torch.Tensor | None],
+    sizes: Sequence[int],
+) -> None:
+    """Calls a compiled launcher with addresses, sizes and the device's current stream."""
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    with torch.cuda.device(device.index):
+        # torch.cuda.current_stream would take longer than the launch.
+        function(*addresses, *sizes, torch._C._cuda_getCurrentRawStream(device.index))

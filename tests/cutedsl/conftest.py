@@ -1,0 +1,25 @@
+import pytest
+from cutedsl.helpers import ON_GPU
+from cutedsl.stand_in import StandIn
+
+from bitlathe_cutedsl.backend import CutedslBackend
+
+
+@pytest.fixture(scope="session")
+def workplace(tmp_path_factory):
+    return tmp_path_factory.mktemp("cutedsl")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu(workplace):
+    """The stand-in, or None where there is a real GPU. Either way the cache starts empty."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BITLATHE_CACHE", str(workplace / "cache"))
+        yield None if ON_GPU else StandIn(workplace, patch)
+
+
+@pytest.fixture(scope="session")
+def backend(gpu):
+    backend = CutedslBackend()
+    backend.probe()
+    return backend
