@@ -9,13 +9,17 @@ from bitlathe import _rounding, quantize_weight
 
 
 def assert_rounded_to_nearest(tensor, w):
-    """Each value is within half a step, and a step is close to the group's range over its codes."""
+    """Each value has its nearest code, and no group is further off than min-max rounding allows."""
     size, top = w.group_size or tensor.shape[-1], 2**w.bits - 1
     original, found = tensor.double().split(size, -1), values(w).split(size, -1)
-    for group, rounded, scale in zip(original, found, w.scales.double().unbind(-1), strict=True):
+    grids = zip(w.scales.double().split(1, -1), w.offsets.double().split(1, -1), strict=True)
+    for group, rounded, (scale, offset) in zip(original, found, grids, strict=True):
         largest, span = group.abs().amax(-1), group.amax(-1) - group.amin(-1)
-        assert ((group - rounded).abs().amax(-1) <= scale / 2 + largest * 1e-6).all()
-        assert (scale <= torch.maximum(span / top * 1.126, largest / 1000)).all()
+        levels = offset + scale * torch.arange(top + 1)
+        least = (group[..., None] - levels[..., None, :]).abs().amin(-1)
+        assert (((group - rounded).abs() - least).amax(-1) <= largest * 1e-6).all()
+        step = torch.maximum(span / top * 1.126, largest / 1000)
+        assert ((group - rounded).square().mean(-1).sqrt() <= step / 2 + largest * 1e-6).all()
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

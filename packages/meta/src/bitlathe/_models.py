@@ -6,13 +6,16 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from bitlathe._plan import Settings, Slot, make_plan, slots
-from bitlathe.nn._layers import float_class, quantized_class, quantized_parameter
+from bitlathe._quality.budget import check_average
+from bitlathe._quality.conversion import convert
+from bitlathe.nn._layers import float_class, quantized_class
 from bitlathe.nn._offload import is_offloaded
 from bitlathe.nn._tensor import QuantizedTensor
 
@@ -28,6 +31,8 @@ class Report:
     bytes_before: int
     """The size of the model's parameters and buffers, with shared ones counted once."""
     bytes_after: int
+    notes: dict[str, str] = field(default_factory=dict)
+    """Where a layer's calibration or measurement fell short, and what was done instead."""
 
     @property
     def bytes_saved(self) -> int:
@@ -40,10 +45,11 @@ class Report:
             f"converted {counts or 'nothing'}: {self.bytes_before / 1e6:,.1f} MB -> "
             f"{self.bytes_after / 1e6:,.1f} MB, {self.bytes_saved / 1e6:,.1f} MB saved"
         ]
-        for reason in dict.fromkeys(self.skipped.values()):
-            first, *others = (name for name, why in self.skipped.items() if why == reason)
-            more = f" and {len(others)} more" if others else ""
-            lines.append(f"skipped {first or 'the model'}{more}: {reason}")
+        for verb, reasons in (("skipped", self.skipped), ("note on", self.notes)):
+            for reason in dict.fromkeys(reasons.values()):
+                first, *others = (name for name, why in reasons.items() if why == reason)
+                more = f" and {len(others)} more" if others else ""
+                lines.append(f"{verb} {first or 'the model'}{more}: {reason}")
         return "\n".join(lines)
 
 
@@ -55,6 +61,8 @@ def quantize(
     head_bits: int | None = None,
     skip: Iterable[str] = (),
     per_layer: Mapping[str, int] | None = None,
+    average_bits: float | None = None,
+    calibration: Iterable[Any] | Literal["self"] | None = None,
     exact: bool = False,
 ) -> Report:
     """Quantizes a model's linear layers, embeddings and fused experts in place.
@@ -62,19 +70,29 @@ def quantize(
     `head_bits` is for embeddings and the output head, and defaults to `max(bits, 6)`. `skip` and
     the keys of `per_layer`, whose values are bits, are module names or glob patterns. Tied weights
     stay tied and hooks stay in place. If anything fails, the model is left as it was.
+
+    `calibration` gives better weights in the same format. It is an iterable of the model's inputs,
+    or "self", with which a language model samples its own. `average_bits` takes the place of
+    `bits`: each layer gets the width that its measured sensitivity calls for, and the mean over
+    the weights, without the head and embeddings, is at most this.
     """
     check_model("quantize", model)
+    if average_bits is not None:
+        average_bits = check_average("quantize", average_bits)
+        bits = round(average_bits)
     settings = Settings(bits, group_size, head_bits, skip, per_layer, exact)
     plan, bytes_before = make_plan(model, settings), model_bytes(model)
+    weights, notes = convert(model, plan.targets, settings.group_size, calibration, average_bits)
     changes: list[tuple[Slot, Tensor]] = []
-    for places, width, transposed in plan.targets:
-        name, values = f"quantize: {places[0].key}", places[0].tensor
-        parameter = quantized_parameter(name, values, width, settings.group_size, exact, transposed)
-        changes += [(slot, parameter) for slot in places]
-    converted = {slot.name: target.bits for target in plan.targets for slot in target.slots}
+    converted: dict[str, int] = {}
+    for target, weight in zip(plan.targets, weights, strict=True):
+        dtype = target.slots[0].tensor.dtype
+        tensor = QuantizedTensor.wrap(weight, dtype, transposed=target.transposed, exact=exact)
+        changes += [(slot, tensor.as_parameter()) for slot in target.slots]
+        converted |= {slot.name: weight.bits for slot in target.slots}
     with replacing(changes) as undo:
         tell_transformers(model, settings, undo)
-        report = Report(converted, plan.skipped, bytes_before, model_bytes(model))
+        report = Report(converted, plan.skipped, bytes_before, model_bytes(model), notes)
     if not converted:
         warnings.warn(f"bitlathe.quantize {report}", stacklevel=2)
     return report

@@ -79,6 +79,9 @@ class Target(NamedTuple):
     slots: list[Slot]
     bits: int
     transposed: bool
+    is_head: bool
+    is_pinned: bool
+    """Whether `per_layer` gave its bits."""
 
 
 @dataclass
@@ -126,7 +129,8 @@ def make_plan(model: nn.Module, settings: Settings, ties: Mapping[str, str] | No
         is_head = any(slot.module in heads for slot in group)
         default = (settings.head_bits or max(settings.bits, 6)) if is_head else settings.bits
         bits = next(iter(widths), None) or default
-        plan.targets.append(Target(group, bits, all(map(_is_transposed, group))))
+        transposed = all(map(_is_transposed, group))
+        plan.targets.append(Target(group, bits, transposed, is_head, bool(widths)))
     for name in {slot.name for target in plan.targets for slot in target.slots}:
         plan.skipped.pop(name, None)
     return plan

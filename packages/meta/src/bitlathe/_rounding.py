@@ -1,19 +1,22 @@
-"""Rounding a float weight to codes, between each group's least and greatest value."""
+"""Rounding a float weight to codes."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from bitlathe._arguments import check_bits, check_dense, check_group_size
 from bitlathe._matrix import Matrix
+from bitlathe._quality.feedback import Feedback, Moments
+from bitlathe._quality.search import Grid, Search, guess_importance
 from bitlathe._weight import QuantizedWeight, blank_weight, check_weight_shape
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes
 
-# Values rounded at a time. It bounds the scratch memory, and keeps a CPU's work in its caches.
-_CHUNK = 2**20
+# Values at a time, which bounds the scratch memory. A CPU's search must stay in its caches.
+_CHUNK = 2**19
+_LARGE_CHUNK = 2**24
 
 
 def quantize_weight(
@@ -22,15 +25,23 @@ def quantize_weight(
     """Quantizes a float [N, K] weight, or [E, N, K] fused experts, on the tensor's device.
 
     `bits` is 1 to 8. `group_size` inputs share a scale and an offset: a positive multiple of 16,
-    or None for one group per row. Scales are float16, or float32 where the values need its range.
+    or None for one group per row. Each group's pair is searched for the least error as it will be
+    stored: in float16, or in float32 where the values need its range.
     """
     return round_weight("quantize_weight", tensor, bits, group_size)
 
 
 def round_weight(
-    operation: str, tensor: Tensor, bits: int, group_size: int | None
+    operation: str,
+    tensor: Tensor,
+    bits: int,
+    group_size: int | None,
+    moments: Sequence[Moments | None] | None = None,
 ) -> QuantizedWeight:
-    """`quantize_weight`, with errors that begin with `operation`."""
+    """`quantize_weight`, with errors that begin with `operation`.
+
+    `moments` has an entry for the matrix or for each expert: its inputs, where they are known.
+    """
     bits, group_size = check_bits(operation, bits), check_group_size(operation, group_size)
     check_dense(operation, "the weight", tensor)
     if not tensor.is_floating_point():
@@ -40,12 +51,13 @@ def round_weight(
     if tensor.is_meta or not tensor.numel():
         return blank_weight(info, tensor.shape[:-2], tensor.device)
     experts = tensor.detach().unbind() if tensor.ndim == 3 else [tensor.detach()]
+    pairs = list(zip(experts, moments or [None] * len(experts), strict=True))
     with torch.inference_mode(False):
         try:
-            matrices = [_round_matrix(operation, expert, info) for expert in experts]
+            matrices = [_round_matrix(operation, *pair, info) for pair in pairs]
         except _NeedsFloat32:
             info = info._replace(scale_dtype=torch.float32)
-            matrices = [_round_matrix(operation, expert, info) for expert in experts]
+            matrices = [_round_matrix(operation, *pair, info) for pair in pairs]
     return QuantizedWeight._of(matrices, experts=tensor.ndim == 3)
 
 
@@ -53,13 +65,18 @@ class _NeedsFloat32(Exception):
     """Some group's values are too large or too small for a float16 scale and offset."""
 
 
-def _round_matrix(operation: str, values: Tensor, info: WeightInfo) -> Matrix:
+def _round_matrix(
+    operation: str, values: Tensor, moments: Moments | None, info: WeightInfo
+) -> Matrix:
     n, k, top = info.n, info.k, 2**info.bits - 1
     codes = torch.empty(n, info.row_bytes, dtype=torch.uint8, device=values.device)
     scales = torch.empty(n, info.groups, dtype=info.scale_dtype, device=values.device)
     offsets = torch.empty_like(scales)
     width = info.groups * info.group_length
-    step = min(n, max(1, _CHUNK // width))
+    feedback = None if moments is None else Feedback(moments)
+    importance = guess_importance(values) if feedback is None else feedback.importance
+    search = Search(importance, info.group_length, measured=feedback is not None)
+    step = min(n, max(1, (_CHUNK if values.is_cpu else _LARGE_CHUNK) // width))
     scratch = torch.empty(step, width, dtype=torch.float32, device=values.device)
     for start in range(0, n, step):
         rows = slice(start, start + step)
@@ -75,11 +92,19 @@ def _round_matrix(operation: str, values: Tensor, info: WeightInfo) -> Matrix:
                 f"{operation}: the weight must be finite, with a range that float32 holds, but row "
                 f"{row} has a NaN, an infinity or such a range; repair or skip this weight"
             )
-        scales[rows], offsets[rows] = _span(low, high, top, info.scale_dtype)
-        # The codes are chosen against the scales and offsets as they are stored.
-        scale, offset = scales[rows, :, None].float(), offsets[rows, :, None].float()
-        groups.sub_(offset).div_(scale.masked_fill(scale == 0, math.inf)).round_().clamp_(0, top)
-        codes[rows] = pack_codes(chunk[:, :k].to(torch.int16).to(torch.uint8), info.bits)
+        plain = Grid(*_span(low[..., None], high[..., None], top, info.scale_dtype), top)
+        grid = search.improve(groups, plain)
+        scales[rows], offsets[rows] = grid.scales[..., 0], grid.offsets[..., 0]
+        if feedback is None:
+            nearest = grid.codes(groups).flatten(1)[:, :k]
+            codes[rows] = pack_codes(nearest.to(torch.int16).to(torch.uint8), info.bits)
+    if feedback is not None:
+        step = max(1, _LARGE_CHUNK // k)
+        for rows in (slice(start, start + step) for start in range(0, n, step)):
+            grid = Grid(scales[rows], offsets[rows], top)
+            codes[rows] = pack_codes(
+                feedback.codes(values[rows], grid, info.group_length), info.bits
+            )
     return Matrix.pack(StoredWeight(codes, scales, offsets), info, None)
 
 

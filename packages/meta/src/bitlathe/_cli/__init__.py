@@ -6,6 +6,7 @@ import typer
 
 from bitlathe._cli.bench import bench
 from bitlathe._cli.doctor import doctor
+from bitlathe._cli.eval import evaluate
 from bitlathe._cli.generate import generate
 from bitlathe._cli.quantize import quantize
 from bitlathe_core.errors import BitlatheError
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 for _command in (generate, quantize, bench, doctor):
     app.command()(_command)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

@@ -33,15 +33,12 @@ def generate(
     """Answer a prompt with a quantized model, or with a float one that is quantized as it loads."""
     import torch
 
-    from bitlathe._arguments import usable_device
-    from bitlathe._cli.sources import ModelSource, best_device, note
+    from bitlathe._cli.sources import ModelSource, note, real_device
     from bitlathe._generation import encode, stream
 
     if not 0 <= temperature < math.inf:
         raise ValueError(f"generate: --temperature must be 0 or more, got {temperature}")
-    where = best_device() if device is None else usable_device("generate", device)
-    if where.type == "meta":
-        raise ValueError("generate: the device 'meta' holds no values; name another, such as 'cpu'")
+    where = real_device("generate", device)
     asked: dict[str, int | None] = {} if bits is None else {"bits": bits}
     asked |= group_size_from(group_size)
     source = ModelSource("generate", model, asked, exact, revision=revision, filename=filename)

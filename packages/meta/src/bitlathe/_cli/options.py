@@ -12,6 +12,14 @@ GROUP_SIZE = Annotated[
     str | None,
     Option(help="Inputs per scale: a multiple of 16, or none for a whole row.  [default: 64]"),
 ]
+HEAD_BITS = Annotated[
+    int | None, Option(help="For the embeddings and output head.  [default: at least 6]")
+]
+AVERAGE_BITS = Annotated[
+    float | None,
+    Option(help="In place of --bits: a mean, such as 3.5, spent on the layers that need it most."),
+]
+CALIBRATION_TOKENS = Annotated[int, Option(min=1, help="How much of a calibration file to use.")]
 EXACT = Annotated[bool, Option("--exact", help="Do not round the activations.")]
 
 

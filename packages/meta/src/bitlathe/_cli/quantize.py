@@ -5,7 +5,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bitlathe._cli.options import BITS, FILENAME, GROUP_SIZE, MODEL, REVISION, group_size_from
+from bitlathe._cli.options import (
+    AVERAGE_BITS,
+    BITS,
+    CALIBRATION_TOKENS,
+    FILENAME,
+    GROUP_SIZE,
+    HEAD_BITS,
+    MODEL,
+    REVISION,
+    group_size_from,
+)
 
 
 def quantize(
@@ -13,30 +23,52 @@ def quantize(
     out: Annotated[Path, Argument(help="The folder to write.")],
     bits: BITS = None,
     group_size: GROUP_SIZE = None,
-    head_bits: Annotated[
-        int | None, Option(help="For the embeddings and output head.  [default: at least 6]")
+    average_bits: AVERAGE_BITS = None,
+    head_bits: HEAD_BITS = None,
+    calibration: Annotated[
+        str | None,
+        Option(help="self, none, or a file of text or JSON Lines.  [default: self, if it can]"),
     ] = None,
+    calibration_tokens: CALIBRATION_TOKENS = 8192,
     skip: Annotated[
         list[str] | None, Option(help="A module name or glob pattern to keep in float; repeatable.")
     ] = None,
     per_layer: Annotated[
         list[str] | None, Option(help="PATTERN=BITS, such as '*.down_proj=6'; repeatable.")
     ] = None,
+    device: Annotated[str, Option(help="Where to work; it must hold the float model.")] = "cpu",
     filename: FILENAME = None,
     revision: REVISION = None,
 ) -> None:
     """Quantize a model, or convert another tool's, and write it with its tokenizer to a folder."""
-    import torch
-
     from bitlathe._checkpoint import save
-    from bitlathe._cli.sources import ModelSource, note, working
+    from bitlathe._cli import calibrating
+    from bitlathe._cli.sources import ORIGIN, ModelSource, note, real_device, working
+    from bitlathe._quality.sampling import is_causal
 
+    calibrating.check_budget("quantize", bits, average_bits)
+    where = real_device("quantize", device)
     given = {"bits": bits, "head_bits": head_bits, "skip": skip, "per_layer": _widths(per_layer)}
     asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     _check_destination(out)
     asked |= group_size_from(group_size)
     source = ModelSource("quantize", model, asked, revision=revision, filename=filename)
-    network = source.load(torch.device("cpu"), None)
+    source.check_is_float_for("quantize", calibration, average_bits)
+    if calibration is None:
+        calibration = "none"
+        if not source.is_quantized and is_causal(source.kind, source.config):
+            calibration = "self"
+        elif not source.is_quantized:
+            note(f"a {source.kind.__name__} cannot write its own text, so it is not calibrated")
+    inputs = calibrating.read_calibration("quantize", source, calibration, calibration_tokens)
+    if inputs is None and average_bits is None:
+        network = source.load(where, None)
+    else:
+        network = source.load_float(where, None)
+        calibrating.quantize_loaded(network, source, inputs, average_bits)
+    if not (source.is_quantized or filename or revision):
+        local = Path(model).expanduser()
+        setattr(network.config, ORIGIN, str(local.resolve()) if local.exists() else model)
     with working("Writing"):
         save(network, out)
     note(f"wrote {out}")

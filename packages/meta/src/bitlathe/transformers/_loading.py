@@ -98,7 +98,8 @@ class FromFloats(Loading):
     def __init__(self, model: Any, config: BitlatheConfig, files: Sequence[Path]) -> None:
         super().__init__(model, config)
         self.mapped = MappedFiles(files)
-        for places, bits, transposed in make_plan(model, config._settings(), self.ties).targets:
+        plan = make_plan(model, config._settings(), self.ties)
+        for places, bits, transposed, *_ in plan.targets:
             *experts, n, k = (places[0].tensor.mT if transposed else places[0].tensor).shape
             sizes = bits, config.group_size or 0, n, k, sum(experts)
             header = Header(FORMAT_VERSION, *sizes, int(transposed), 0)

@@ -1,0 +1,251 @@
+"""Divergence from the float model against bits per weight: ours, llama.cpp's and bitsandbytes'.
+
+python benchmarks/quality.py --save quality.json
+python benchmarks/quality.py --save quality.json --methods --plot quality.svg
+
+Only the decoder's layers are quantized, and each method's weights run as float32, so no kernel's
+rounding of activations counts. Methods that the file of --save already holds are not run again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib.util
+import inspect
+import json
+import shlex
+import sys
+import textwrap
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bitlathe._plan import Settings, make_plan
+from bitlathe._quality import budget, evaluation, sampling
+from bitlathe._quality.calibration import statistics
+from bitlathe._quality.conversion import measure_targets
+from bitlathe._quality.feedback import Moments
+from bitlathe._quality.running import Input, read_inputs
+from bitlathe._rounding import quantize_weight, round_weight
+
+METHODS = (
+    "Q4_0 self:4 self:3 plain:4 budget:4 budget:3 budget:3.5 Q4_K Q3_K NF4 self:5 Q5_K self:2 Q2_K "
+    "plain:3 plain:5 self:6 Q6_K plain:6"
+)
+FAMILIES = {
+    "plain": ("bitlathe, no calibration", "#7aa6d6", "o"),
+    "self": ('bitlathe, "self"', "#1f5fa8", "o"),
+    "budget": ('bitlathe, "self" and average_bits', "#0a9a6a", "D"),
+    "K": ("llama.cpp K-quants, importance matrix", "#d9822b", "s"),
+    "Q4_0": ("llama.cpp Q4_0", "#b3261e", "^"),
+    "NF4": ("bitsandbytes NF4", "#7b4fa3", "v"),
+}
+GROUP, WINDOW = 64, 512
+
+
+def texts(tokenizer: Any) -> dict[str, list[Tensor]]:
+    """Two windows of each kind. The conversations were written for this by a language model."""
+    prose = evaluation.default_text()
+    chats = json.loads(Path(__file__).with_name("quality_chat.json").read_text(encoding="utf-8"))
+    code = (shlex.shlex.read_token, textwrap.TextWrapper._wrap_chunks)
+    kinds = {
+        "prose": [prose, prose[prose.index("\n\n", len(prose) // 3) + 2 :]],
+        "code": [inspect.getsource(function) for function in code],
+        "chat": [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats],
+    }
+    return {
+        kind: [torch.tensor([tokenizer(text[:8000]).input_ids[:WINDOW]]) for text in samples]
+        for kind, samples in kinds.items()
+    }
+
+
+def k_quant(name: str, values: Tensor, importance: Tensor) -> tuple[Tensor, int]:
+    """ggml's own quantizer, and the bytes that it wrote.
+
+    Its blocks of 256 do not divide these models' rows, for which llama.cpp would fall back to
+    other types. Four rows are joined into one instead, so that every layer is a real K-quant.
+    """
+    import gguf
+
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None or package.origin is None:
+        raise SystemExit("the K-quants need `pip install llama-cpp-python`")
+    library = next(Path(package.origin).parent.glob("lib/*ggml-base.*"))
+    quantize = ctypes.CDLL(str(library)).ggml_quantize_chunk
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    quantize.argtypes = ctypes.c_int, pointer, pointer, count, count, count, pointer
+    kind = gguf.GGMLQuantizationType[name]
+    rows, weights = values.reshape(len(values) // 4, -1).contiguous(), importance.repeat(4)
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    quantize(kind, rows.data_ptr(), blocks.ctypes.data, 0, *rows.shape, weights.data_ptr())
+    return torch.from_numpy(gguf.dequantize(blocks, kind)).view_as(values), blocks.nbytes
+
+
+def q4_0(values: Tensor) -> tuple[Tensor, int]:
+    import gguf
+
+    blocks = gguf.quantize(values.numpy(), gguf.GGMLQuantizationType.Q4_0)
+    return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0)), blocks.nbytes
+
+
+def nf4(values: Tensor) -> tuple[Tensor, int]:
+    """With its scales quantized too, which is its smaller form."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    codes, state = quantize_4bit(values, blocksize=64, compress_statistics=True, quant_type="nf4")
+    size = codes.nbytes + state.absmax.nbytes + state.state2.absmax.nbytes
+    return dequantize_4bit(codes, state).view_as(values), size
+
+
+class Subject:
+    """A model, with what all methods share. These are the steps of `bitlathe.quantize`."""
+
+    def __init__(self, name: str, sample: Path | None) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        self.sample = sample
+        self.targets = [t for t in make_plan(self.model, Settings()).targets if not t.is_head]
+        self.floats = [target.slots[0].tensor.data for target in self.targets]
+        self.texts = texts(AutoTokenizer.from_pretrained(name))
+        self.references = {
+            kind: [evaluation.predict(self.model, window) for window in windows]
+            for kind, windows in self.texts.items()
+        }
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        if self.sample and self.sample.exists():
+            return read_inputs(self.model, torch.load(self.sample))
+        batches = sampling.sample(self.model)
+        if self.sample:
+            torch.save(batches, self.sample)
+        return read_inputs(self.model, batches)
+
+    @cached_property
+    def moments(self) -> dict[int, list[Moments | None]]:
+        return dict(statistics(self.model, self.targets, self.inputs))
+
+    @cached_property
+    def harms(self) -> list[float]:
+        return measure_targets(self.model, self.targets, GROUP, self.inputs)[0]
+
+    def weights(self, method: str) -> list[tuple[Tensor, int]]:
+        family, _, bits = method.partition(":")
+        if family in ("Q4_0", "NF4"):
+            return list(map(q4_0 if family == "Q4_0" else nf4, self.floats))
+        if not bits:
+            seen = (self.moments[index][0] for index in range(len(self.floats)))
+            powers = [entry.products.diagonal() / entry.samples for entry in seen if entry]
+            return [k_quant(family, *pair) for pair in zip(self.floats, powers, strict=True)]
+        if family == "plain":
+            rounded = [quantize_weight(values, bits=int(bits)) for values in self.floats]
+        else:
+            sizes = [values.numel() for values in self.floats]
+            widths = [int(float(bits))] * len(sizes)
+            if family == "budget":
+                widths = budget.allocate(sizes, self.harms, int(float(bits) * sum(sizes)))
+                print({width: widths.count(width) for width in sorted({*widths})}, file=sys.stderr)
+            rounded = [
+                round_weight(method, values, widths[index], GROUP, self.moments[index])
+                for index, values in enumerate(self.floats)
+            ]
+        return [(weight.dequantize(), weight.nbytes) for weight in rounded]
+
+    def measure(self, method: str) -> dict[str, float]:
+        weights, sizes = zip(*self.weights(method), strict=True)
+        result = {"bits": 8 * sum(sizes) / sum(values.numel() for values in self.floats)}
+        self._install(weights)
+        for kind, windows in self.texts.items():
+            scores = evaluation.compare(self.model, windows, self.references[kind])
+            result[kind] = scores.kl_divergence
+        self._install(self.floats)
+        return result | {"mean": sum(result[kind] for kind in self.texts) / len(self.texts)}
+
+    def _install(self, weights: Any) -> None:
+        for target, values in zip(self.targets, weights, strict=True):
+            target.slots[0].tensor.data = values
+
+
+def plot(results: dict[str, dict[str, float]], model: str, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    axes = figure.subplots()
+    for family, (label, colour, marker) in FAMILIES.items():
+        names = [n for n in results if family in (n.partition(":")[0], n.rpartition("_")[2])]
+        points = sorted((results[name]["bits"], results[name]["mean"]) for name in names)
+        if points:
+            axes.plot(*zip(*points, strict=True), marker=marker, color=colour, label=label)
+    axes.set(title=model, yscale="log", xlabel="bits per weight, with scales and offsets")
+    axes.set_ylabel("KL divergence from float32 (lower is better)")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bitlathe"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def search_speed() -> None:
+    values = torch.randn(4096, 4096)
+    for bits in (2, 4, 8):
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            quantize_weight(values, bits=bits)
+            times.append(time.perf_counter() - start)
+        rate = values.numel() / sorted(times)[2] / 1e6
+        print(
+            f"{bits} bits: {rate:.0f} million weights a second on {torch.get_num_threads()} threads"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--methods", nargs="*", default=METHODS.split(), help=f"such as {METHODS}")
+    parser.add_argument("--save", type=Path, help="a JSON file of one model's results")
+    parser.add_argument("--sample", type=Path, help="a file that keeps the model's sampled text")
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--speed", action="store_true", help="only time the uncalibrated search")
+    args = parser.parse_args()
+    if args.speed:
+        return search_speed()
+
+    saved = {"model": args.model, "results": {}}
+    if args.save and args.save.exists():
+        saved = json.loads(args.save.read_text())
+    if saved["model"] != args.model:
+        parser.error(f"{args.save} holds results for {saved['model']}; name another file")
+    results = saved["results"]
+    if missing := [method for method in args.methods if method not in results]:
+        torch.set_grad_enabled(False)
+        subject = Subject(args.model, args.sample)
+        for method in missing:
+            results[method] = subject.measure(method)
+            print(method, results[method], f"{time.process_time():.0f} s of CPU", file=sys.stderr)
+            if args.save:
+                args.save.write_text(json.dumps(saved, indent=1) + "\n")
+
+    print("| method | bits per weight | prose | code | chat | mean | over Q4_0 |")
+    print("| --- " * 7 + "|")
+    for method, row in sorted(
+        results.items(), key=lambda item: (item[1]["bits"], -item[1]["mean"])
+    ):
+        cells = " | ".join(f"{row[kind]:#.3g}" for kind in ("prose", "code", "chat", "mean"))
+        ratio = f"{row['mean'] / results['Q4_0']['mean']:.2f}" if "Q4_0" in results else ""
+        print(f"| {method} | {row['bits']:.2f} | {cells} | {ratio} |")
+    if args.plot:
+        plot(results, args.model, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""What `quantize` and `eval` share: calibration's options, and its progress on stderr."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from torch import Tensor
+
+from bitlathe._cli.sources import ModelSource, note
+from bitlathe._models import quantize
+from bitlathe._quality import progress, sampling, tokens
+from bitlathe._quality.budget import check_average
+from bitlathe._quality.documents import read_documents
+
+_WINDOW = 256
+_SECONDS_BETWEEN_LINES = 10
+
+
+def check_budget(command: str, bits: int | None, average_bits: float | None) -> None:
+    if average_bits is not None:
+        check_average(command, average_bits, "--average-bits")
+        if bits is not None:
+            raise ValueError(f"{command}: --average-bits takes the place of --bits; give only one")
+
+
+def read_calibration(command: str, source: ModelSource, choice: str, total: int) -> Any:
+    """The argument of `bitlathe.quantize` that --calibration stands for."""
+    kind = source.kind.__name__
+    if choice.lower() == "none":
+        return None
+    if choice.lower() == "self":
+        if not sampling.is_causal(source.kind, source.config):
+            raise ValueError(
+                f"{command}: --calibration self needs a causal language model, and {source.name} "
+                f"is a {kind}; give a file of text, or none"
+            )
+        return "self"
+    if not Path(choice).expanduser().exists():
+        raise FileNotFoundError(
+            f"{command}: --calibration must be self, none or a file, and there is no {choice!r}"
+        )
+    if source.kind.main_input_name != "input_ids":
+        raise ValueError(
+            f"{command}: {source.name} is a {kind}, which takes no text; give --calibration none, "
+            "or pass its inputs to bitlathe.quantize"
+        )
+    passages = tokens.spread(read_documents(Path(choice), note))
+    windows = tokenize(command, source, passages, _WINDOW, total)
+    note(f"calibrating on {sum(window.numel() for window in windows):,} tokens of {choice}")
+    if source.config.is_encoder_decoder:
+        return [{"input_ids": window, "decoder_input_ids": window} for window in windows]
+    return windows
+
+
+def tokenize(
+    command: str, source: ModelSource, documents: Any, length: int, total: int
+) -> list[Tensor]:
+    length = sampling.longest_input(source.config, length)
+    windows = tokens.windows(source.tokenizer(), documents, length, total)
+    if not windows:
+        raise ValueError(f"{command}: the text has no tokens for {source.name}; give more text")
+    size = getattr(source.config.get_text_config(), "vocab_size", None)
+    if size is not None and (largest := max(int(window.max()) for window in windows)) >= size:
+        raise ValueError(
+            f"{command}: the tokenizer of {source.name} gives token {largest}, and the model has "
+            f"only {size}; save the model's own tokenizer in its folder"
+        )
+    return windows
+
+
+def quantize_loaded(
+    model: Any, source: ModelSource, calibration: Any, average: float | None
+) -> None:
+    with showing_progress():
+        report = quantize(
+            model, **vars(source.settings), average_bits=average, calibration=calibration
+        )
+    note(str(report))
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """A bar for each stage on a terminal; elsewhere, a line now and then."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
+    bar = Progress(*columns, console=console, disable=not console.is_terminal)
+    started = printed = 0.0
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal started, printed
+        now = time.monotonic()
+        if not done:
+            started = printed = now
+            bar.add_task(stage, total=total, left="")
+            if bar.disable:
+                note(f"{stage}...")
+            return
+        minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
+        left = f"{done}/{total}, {minutes}:{seconds:02} left"
+        bar.update(bar.task_ids[-1], completed=done, left=left if done < total else "done")
+        if bar.disable and done < total and (done == 1 or now - printed >= _SECONDS_BETWEEN_LINES):
+            printed = now
+            note(f"{stage}: {left}")
+
+    token = progress.listener.set(show)
+    try:
+        with bar:
+            yield
+    finally:
+        progress.listener.reset(token)

@@ -1,0 +1,126 @@
+"""`bitlathe eval`"""
+
+import copy
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from bitlathe._cli.options import (
+    AVERAGE_BITS,
+    BITS,
+    CALIBRATION_TOKENS,
+    EXACT,
+    FILENAME,
+    GROUP_SIZE,
+    HEAD_BITS,
+    MODEL,
+    REVISION,
+    group_size_from,
+)
+
+
+def evaluate(
+    model: MODEL,
+    text: Annotated[
+        Path | None, Option(help="A file of text or JSON Lines.  [default: Python's manual]")
+    ] = None,
+    reference: Annotated[
+        str | None, Option(help="The float original of a quantized MODEL, if it does not name it.")
+    ] = None,
+    tokens: Annotated[int, Option(min=2, help="How much of the text to use.")] = 4096,
+    context: Annotated[int, Option(min=2, help="The tokens that the model sees at once.")] = 512,
+    bits: BITS = None,
+    average_bits: AVERAGE_BITS = None,
+    group_size: GROUP_SIZE = None,
+    head_bits: HEAD_BITS = None,
+    calibration: Annotated[
+        str | None, Option(help="For a float MODEL: self, none or a file.  [default: none]")
+    ] = None,
+    calibration_tokens: CALIBRATION_TOKENS = 8192,
+    device: Annotated[str | None, Option(help="By default the best one that is ready.")] = None,
+    exact: EXACT = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    filename: FILENAME = None,
+    revision: REVISION = None,
+) -> None:
+    """Compare a quantized model with its float original. A float MODEL is quantized first."""
+    import torch
+
+    from bitlathe._cli import calibrating
+    from bitlathe._cli.sources import ModelSource, note, real_device
+    from bitlathe._quality import evaluation
+    from bitlathe._quality.documents import read_documents
+    from bitlathe._quality.sampling import is_causal
+
+    calibrating.check_budget("eval", bits, average_bits)
+    where = real_device("eval", device)
+    documents = [evaluation.default_text()] if text is None else read_documents(text, note)
+    given: dict[str, Any] = {"bits": bits, "head_bits": head_bits}
+    asked = {name: value for name, value in given.items() if value is not None}
+    asked |= group_size_from(group_size)
+    source = ModelSource("eval", model, asked, exact, revision=revision, filename=filename)
+    if not is_causal(source.kind, source.config):
+        raise ValueError(
+            f"eval: {model} is a {source.kind.__name__}, which does not predict the next token of "
+            "a text alone; name a causal language model"
+        )
+    source.check_is_float_for("eval", calibration, average_bits)
+    original = _original(source, reference)
+    windows = calibrating.tokenize("eval", original, documents, context, tokens)
+    windows = [window for window in windows if window.numel() > 1]
+    if not windows:
+        raise ValueError("eval: the text must have at least 2 tokens; give a longer one")
+    inputs = calibrating.read_calibration("eval", source, calibration or "none", calibration_tokens)
+
+    dtype = torch.float32 if where.type == "cpu" else None
+    floats = original.load_float(where, dtype)
+    if source.is_quantized:
+        network = source.load(where, dtype)
+    else:
+        # Quantizing replaces parameters and never writes to them, so the copy can share them.
+        network = copy.deepcopy(floats, {id(tensor): tensor for tensor in floats.parameters()})
+        calibrating.quantize_loaded(network, source, inputs, average_bits)
+    with calibrating.showing_progress():
+        references = (evaluation.predict(floats, window) for window in windows)
+        scores = evaluation.compare(network, windows, references)
+    if as_json:
+        print(json.dumps({k: v if math.isfinite(v) else None for k, v in scores._asdict().items()}))
+        return
+    print(f"tokens               {scores.tokens:,}")
+    print(f"KL divergence        {scores.kl_divergence:.4g}")
+    print(f"top-token agreement  {scores.top_token_agreement:.1%}")
+    print(f"perplexity           {scores.perplexity:.2f} (float: {scores.float_perplexity:.2f})")
+
+
+def _original(source: Any, reference: str | None) -> Any:
+    """The source of the float model that `source` is to be compared with."""
+    from bitlathe._cli.sources import ORIGIN, ModelSource, note
+
+    if not source.is_quantized:
+        if reference is not None:
+            raise ValueError(
+                f"eval: {source.name} is a float model and so its own reference; leave out "
+                "--reference, or name a quantized MODEL"
+            )
+        return source
+    name = reference or getattr(source.config, ORIGIN, None)
+    if not isinstance(name, str):
+        raise ValueError(
+            f"eval: {source.name} is quantized and does not name its float original; give that "
+            "with --reference"
+        )
+    if reference is None:
+        note(f"comparing with {name}; --reference names another float model")
+    original = ModelSource("eval", name, {})
+    if original.is_quantized:
+        raise ValueError(f"eval: the reference {name} is quantized; name the float model")
+    sizes = [each.config.get_text_config().vocab_size for each in (source, original)]
+    if original.kind is not source.kind or sizes[0] != sizes[1]:
+        raise ValueError(
+            f"eval: {source.name} is a {source.kind.__name__} of {sizes[0]} tokens, and the "
+            f"reference {name} is a {original.kind.__name__} of {sizes[1]}; name its own original"
+        )
+    return original

@@ -1,0 +1,129 @@
+"""The search for each group's scale and offset.
+
+Groups are float32 [rows, groups, length]. What belongs to a whole group is [rows, groups, 1], and
+what belongs to a column is [groups, length].
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A trial trims the bottom and the top of a group's range by so many steps.
+_QUICK = ((0.25, 0.25), (0.0, 0.6), (0.6, 0.0))
+_QUICK_AT_TWO_BITS = ((0.55, 0.55), (0.3, 0.85), (0.85, 0.3))
+_THOROUGH = tuple(product((-0.1, 0.35, 0.8), repeat=2))
+
+
+class Grid(NamedTuple):
+    """The values `scale * code + offset`, for codes from 0 to `top`."""
+
+    scales: Tensor
+    offsets: Tensor
+    top: int
+
+    def steps(self, groups: Tensor) -> Tensor:
+        """The values in units of codes, before they are rounded."""
+        scales = self.scales.float()
+        return (groups - self.offsets.float()).div_(scales.masked_fill(scales == 0, math.inf))
+
+    def codes(self, groups: Tensor) -> Tensor:
+        return self.steps(groups).round_().clamp_(0, self.top)
+
+
+def guess_importance(values: Tensor) -> Tensor:
+    """How much each column of an [N, K] weight matters, when its inputs are unknown.
+
+    A trained layer meets its largest inputs with columns that are unusually small or large.
+    """
+    rows = values[:: max(1, len(values) // 256)].float()
+    squares = (rows / rows.abs().amax(1, keepdim=True)).square_()
+    power = squares.div_(squares.mean(1, keepdim=True)).nan_to_num_(0).mean(0)
+    oddness = (power / power.median()).log_().abs_().nan_to_num_(0)
+    trust = len(rows) / (len(rows) + 32)  # among few rows, any column may look unusual
+    return oddness.mul_(2 * trust).clamp_(max=math.log(16)).exp_()
+
+
+class Search:
+    """Improves on a matrix's min-max grids, a chunk of rows at a time.
+
+    `importance` weights each column's squared error. If it is only a guess, then no group's plain
+    squared error may rise for its sake.
+    """
+
+    def __init__(self, importance: Tensor, length: int, *, measured: bool) -> None:
+        columns = torch.nn.functional.pad(importance, (0, -len(importance) % length))
+        columns = columns.view(-1, length)
+        is_real = columns > 0
+        # Beyond this ratio, float32 would lose the other columns in the sums.
+        shares = (columns / columns.amax(-1, keepdim=True)).clamp_(min=1e-4) * is_real
+        self.shares = shares / shares.sum(-1, keepdim=True)
+        self.judge = self.shares if measured else is_real.float()
+        self.measured = measured
+        self.reach = max(1, math.log2(length) / 6) ** 2  # a longer group has longer tails
+
+    def improve(self, groups: Tensor, plain: Grid) -> Grid:
+        """A grid in the dtype of `plain` that is nowhere worse than it."""
+        top, unit = plain.top, plain.scales.float()
+        steps = plain.steps(groups)
+        plain_error = self._error(steps, top)
+        fit = _Fit(steps, self.shares, top)
+        trials = _THOROUGH if self.measured else _QUICK_AT_TWO_BITS if top == 3 else _QUICK
+        reach = min(self.reach, top / 2)
+        slope, mean_code = fit.best([fit.trimmed(a * reach, b * reach) for a, b in trials])
+        slope, mean_code = fit.best([fit.again(slope, mean_code)])
+
+        scales = (slope * unit).to(plain.scales.dtype)
+        # The offset makes up for the rounding of the scale.
+        offsets = plain.offsets.float() + (fit.mean * unit - mean_code * scales.float())
+        found = Grid(scales, offsets.to(scales.dtype), top)
+        error = self._error(found.steps(groups), top) * (scales.float() / unit).square_()
+        # A fit to a constant group, or one that float16 cannot hold, has a NaN and loses.
+        wins = (error < plain_error) & (scales > 0)
+        return Grid(scales.where(wins, plain.scales), found.offsets.where(wins, plain.offsets), top)
+
+    def _error(self, steps: Tensor, top: int) -> Tensor:
+        misses = steps.round().clamp_(0, top).sub_(steps)
+        return misses.mul_(misses).mul_(self.judge).sum(-1, keepdim=True)
+
+
+class _Fit:
+    """Weighted least squares of the values on the codes that a trial gives them.
+
+    Values and codes are both centred, so that float32 keeps the small difference of large sums.
+    """
+
+    def __init__(self, steps: Tensor, shares: Tensor, top: int) -> None:
+        self.shares, self.top, self.middle = shares, top, top // 2
+        self.scratch = steps * shares
+        self.mean = self.scratch.sum(-1, keepdim=True)
+        self.values = steps.sub_(self.mean)
+        self.codes = torch.empty_like(steps)
+
+    def trimmed(self, below: float, above: float) -> Tensor:
+        stretch = self.top / (self.top - below - above)
+        shift = (self.mean - below).mul_(stretch).sub_(self.middle)
+        return self._sums(torch.add(shift, self.values, alpha=stretch, out=self.codes))
+
+    def again(self, slope: Tensor, mean_code: Tensor) -> Tensor:
+        codes = torch.mul(self.values, slope.reciprocal(), out=self.codes)
+        return self._sums(codes.add_(mean_code - self.middle))
+
+    def _sums(self, codes: Tensor) -> Tensor:
+        codes.round_().clamp_(-self.middle, self.top - self.middle)
+        weighted = torch.mul(codes, self.shares, out=self.scratch)
+        sums = weighted.sum(-1), codes.mul_(weighted).sum(-1), weighted.mul_(self.values).sum(-1)
+        return torch.stack(sums)
+
+    def best(self, trials: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The slope and the mean code of the trial that explains the most."""
+        mean, square, covariance = torch.stack(trials, 1)
+        slope = covariance / (square - mean * mean)
+        winner = (slope * covariance).nan_to_num_(0, 0).max(0, keepdim=True).indices
+        return slope.gather(0, winner)[0, ..., None], mean.gather(0, winner)[
+            0, ..., None
+        ] + self.middle

@@ -1,0 +1,99 @@
+import gzip
+import json
+
+import pytest
+
+from bitlathe._quality.documents import read_documents
+from bitlathe._quality.tokens import spread
+
+TEXT = "Café “one”\nand two"
+LINES = '{"id": "a", "text": "Café “one”"}\n{"id": "b", "text": "two\u2028more"}\n'
+TEXTS = ["Café “one”", "two\u2028more"]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.jsonl"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_documents(tmp_path / name, read.notes.append)
+
+    read.notes = []
+    return read
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends(read, encoding, newline):
+    assert read(f"{TEXT}\n".replace("\n", newline).encode(encoding), "a.txt") == [TEXT]
+    assert ["Windows-1252" in note for note in read.notes] == [True] * (encoding == "cp1252")
+
+
+def test_utf_8_that_was_cut_off_stays_utf_8(read):
+    assert read("é é é".encode()[:-1], "a.txt") == ["é é \ufffd"]
+    assert "1 damaged" in read.notes[0]
+
+
+@pytest.mark.parametrize("name", ["data.JSONL", "data.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        "\ufeff" + LINES.replace("\n", "\r\n\r\n\ufeff"),
+        LINES.replace("\n", ",\n").replace('"text"', '"Text"'),
+        LINES + '{"id": "c", "text": null}\n{"text": ""}\n{}\n',
+        gzip.compress(LINES.encode(), mtime=0),
+        json.dumps([{"text": text} for text in TEXTS], indent=2),
+        json.dumps({"rows": 2, "data": [{"sentence": text, "label": 1} for text in TEXTS]}),
+    ],
+)
+def test_layouts_of_json(read, content, name):
+    assert read(content, name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        CHAT,
+        {"messages": CHAT},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, CHAT[1]]},
+        {"instruction": "Hi", "input": "", "output": "Hello"},
+        {"prompt": "Hi", "completion": "Hello"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+    ],
+)
+def test_conversations(read, record):
+    assert read(json.dumps(record)) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    "text", ["[1] A citation", "{ a block }", '{"a": } is wrong', '"Hi," I said']
+)
+def test_prose_that_begins_like_json_is_prose(read, text):
+    assert read(text, "a.txt") == [text]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "holds no text"),
+        (LINES + '{"text": "cut', "line 3: the record is not JSON"),
+        (LINES + '{"en": "a", "fr": "b"}', "line 3: cannot tell which of the fields 'en', 'fr'"),
+        ("[1, 2]", "line 1: a record must be text.*got 1"),
+        (b"PAR1\x15\x04\x00\x00\x15\x80", "is not text"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-9], "damaged gzip"),
+    ],
+)
+def test_bad_files_are_refused(read, content, message):
+    with pytest.raises(ValueError, match=f"data.jsonl.*{message}"):
+        read(content)
+
+
+def test_passages_come_from_all_over_and_lose_nothing():
+    passages = spread([" ".join(map(str, range(50_000)))])
+    assert sorted(map(int, " ".join(passages).split())) == list(range(50_000))
+    firsts = [int(passage.split()[0]) for passage in passages[:16]]
+    assert min(firsts) < 15_000 < 35_000 < max(firsts)
