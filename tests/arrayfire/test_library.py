@@ -38,6 +38,14 @@ def test_refusals_become_exceptions_with_arrayfires_message(put, code, call):
     assert caught.value.code == pickle.loads(pickle.dumps(caught.value)).code == code
 
 
+def test_af_matmul_itself_leaks_the_result_of_a_product_that_it_refuses(put):
+    a, b = put(3, 2), put(2, 4)
+    before = memory().used_buffers
+    with pytest.raises(ArrayFireError):
+        a.matmul(b, False, False)
+    assert memory().used_buffers == before + 1
+
+
 def test_only_evaluated_arrays_take_memory(put):
     a = put(64, 256)
     before = memory().used_bytes

@@ -17,11 +17,11 @@ from bitlathe_core.format import StoredWeight, WeightInfo
 
 @pytest.fixture
 def uploads(monkeypatch):
-    """The info of each weight that is uploaded, once the device has passed its self-test."""
+    """The info of each weight of 24 rows that is uploaded. The self-tests use other sizes."""
     seen, upload = [], weights._upload
 
     def record(device, parts, info):
-        seen.extend([info] * (info.n != 37))
+        seen.extend([info] * (info.n == 24))
         return upload(device, parts, info)
 
     monkeypatch.setattr(weights, "_upload", record)
@@ -86,14 +86,18 @@ def test_parts_that_change_in_place_are_uploaded_again(kind, inference):
 def test_it_follows_set_backend(installation, uploads):
     x, weight, expected = integer_problem(1, 24, 200)
     order = BackendType.cpu, BackendType.opencl, BackendType.cpu
-    set_backend(order[0])
+    leaked = {}  # by ArrayFire itself, in test_library.py
+    for backend_type in order:
+        set_backend(BackendType.unified)
+        set_backend(backend_type)
+        leaked[get_backend().clib] = memory().used_bytes
     with bitlathe.use("arrayfire"):
         for turn, backend_type in enumerate(order):
             old = get_backend().clib
             set_backend(backend_type)
-            assert not turn or memory(old).held_bytes == 0
+            assert not turn or memory(old).held_bytes == leaked[old]
             assert torch.equal(bitlathe.linear(x, weight), expected)
-            assert memory().used_bytes > 0
+            assert memory().used_bytes > leaked[get_backend().clib]
             fused = bitlathe.explain(bitlathe.linear, x, weight).kernel == "fused_opencl"
             assert fused == (backend_type is BackendType.opencl)
         set_backend(order[-1])

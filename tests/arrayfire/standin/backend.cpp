@@ -346,6 +346,8 @@ af_err af_matmul(af_array* out, af_array a, af_array b, int transpose_a, int tra
   return produce(out, [&] {
     const Array left = transposed(get(a).evaluate(), transpose_a);
     const Array right = transposed(get(b).evaluate(), transpose_b);
+    // The real one makes the result before it checks the operands, and leaks it if they fail.
+    auto* result = new Buffer(Bytes(left.dims[0] * right.dims[1] * item_size(left.type)));
     require(left.type <= c64, 204, "Invalid type for argument 1");
     Dims dims{left.dims[0], right.dims[1]};
     for (int d : {2, 3}) {
@@ -356,6 +358,7 @@ af_err af_matmul(af_array* out, af_array a, af_array b, int transpose_a, int tra
     require(left.type == right.type, 205, "Type mismatch inputs");
     const dim_t m = dims[0], n = dims[1], k = left.dims[1];
     require(k == right.dims[0], 203, "Invalid dimension for argument 1");
+    delete result;
     Bytes x = left.broadcast({m, k, dims[2], dims[3]});
     Bytes y = right.broadcast({k, n, dims[2], dims[3]});
     Bytes z(count(dims) * item_size(left.type));
