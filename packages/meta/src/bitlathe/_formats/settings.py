@@ -50,7 +50,7 @@ class Settings:
     def bits(self, *keys: str, among: Collection[int], default: int | None = None) -> int:
         value = self.get(*keys, default=default)
         if type(value) is not int or value not in among:
-            self.refuse(keys[0], value, f"{', '.join(map(str, among))} bits")
+            self.refuse(keys[0], value, f"a whole number among {list(among)}")
         return value
 
     def section(self, key: str) -> Settings:
