@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 from models.zoo import IDS, Net, build, is_quantized, logits, quantized_with_twin
-from torch._dynamo.testing import CompileCounterWithBackend
 from weights.oracle import error
 
 import bitlathe
@@ -20,12 +19,12 @@ def _fresh_compiler():
 
 def test_a_model_that_never_ran_compiles_to_one_graph(no_dequantizing):
     net, twin = quantized_with_twin(Net())
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(net, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(net, fullgraph=True, dynamic=True)
     with torch.no_grad():
-        for ids in (IDS, torch.randint(96, (5, 3))):
+        assert error(compiled(IDS), twin(IDS)) < 1e-5
+        with torch.compiler.set_stance("fail_on_recompile"):
+            ids = torch.randint(96, (5, 3))
             assert error(compiled(ids), twin(ids)) < 1e-5
-    assert counter.frame_count == 1
     assert is_quantized(net.mlp[0].weight)
 
 

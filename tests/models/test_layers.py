@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -123,6 +125,26 @@ def test_casting_keeps_scales_and_ties(dtype):
     assert torch.equal(values(weight), before)
     assert torch.equal(values(view), before.T)
     assert error(net(IDS), graph) < 3e-2
+
+
+def test_moving_to_another_device_and_saving_there(tmp_path):
+    """torch's lazy device is a real second one, on which a weight is held in another layout."""
+    program = """
+import sys, torch, torch._lazy.ts_backend, bitlathe
+torch._lazy.ts_backend.init()
+model = torch.nn.Sequential(torch.nn.Linear(100, 7))
+bitlathe.quantize(model, bits=3)
+x = torch.randn(2, 100)
+expected, state, layout = model(x), model.state_dict(), model[0].weight.quantized._matrix.layout
+weight = model.to("lazy")[0].weight
+assert weight.codes.device.type == "lazy" and weight.quantized._matrix.layout is not layout
+assert torch.equal(weight.codes.cpu(), state["0.weight.codes"])
+bitlathe.save(model, sys.argv[1])
+assert torch.equal(model.cpu()(x), expected)
+assert torch.equal(bitlathe.load(sys.argv[1], into=model.to("meta"))(x), expected)
+"""
+    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
 
 
 def test_autocast():

@@ -170,10 +170,12 @@ def test_only_routed_experts_are_computed(monkeypatch, name, implementation):
     model.set_experts_implementation(implementation)
     experts = model.model.layers[0].mlp.experts.down_proj.quantized._matrices
     touched, matrix = set(), type(experts[0])
-    monkeypatch.setattr("bitlathe._linear.try_linear", lambda *_: None)
+    for module in ("_linear", "_operators"):
+        monkeypatch.setattr(f"bitlathe.{module}.try_linear", lambda *_: None)
     for method in ("linear", "dequantize"):
+        real = getattr(matrix, method)
 
-        def spy(self, *args, real=getattr(matrix, method)):  # noqa: B008
+        def spy(self, *args, real=real):
             touched.add(id(self.parts[0]))
             return real(self, *args)
 

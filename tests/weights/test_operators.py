@@ -15,7 +15,8 @@ def w():
 
 
 @pytest.mark.parametrize(
-    "name", ["linear", "linear_backward", "grouped_linear", "embedding", "dequantize"]
+    "name",
+    ["linear", "linear_no_grad", "linear_backward", "grouped_linear", "embedding", "dequantize"],
 )
 def test_opcheck(w, name):
     (tensors, form), (others, other_form) = w._operands(0), w._operands(1)
@@ -23,6 +24,7 @@ def test_opcheck(w, name):
     experts = tensors + others, f"{form}\n{other_form}"
     arguments = {
         "linear": (x, tensors, form, torch.randn(24, requires_grad=True), False),
+        "linear_no_grad": (x.detach(), tensors, form, None, True),
         "linear_backward": (grad, tensors, form),
         "grouped_linear": (x, torch.tensor([2, 5]), *experts, False, False),
         "embedding": (torch.tensor([[3, 0], [23, 3]]), tensors, form, torch.bfloat16),

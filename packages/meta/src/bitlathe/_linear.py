@@ -13,16 +13,11 @@ import torch
 from torch import Tensor
 
 from bitlathe._arguments import check_flag
-from bitlathe._choice import choose, explainable
-from bitlathe._matrix import PLAIN_TYPES, Matrix
+from bitlathe._choice import explainable
+from bitlathe._matrix import PLAIN_TYPES, Matrix, try_linear
 from bitlathe._operators import check_indices, check_linear, is_transformed, is_watched, ops
 from bitlathe._weight import QuantizedWeight
 from bitlathe_core.contract import LinearCall
-from bitlathe_core.format import FLOAT_DTYPES
-
-_any_autocast = torch._C._is_any_autocast_enabled
-_is_grad_enabled = torch.is_grad_enabled
-_STRIDED = torch.strided
 
 
 def _describe(
@@ -51,49 +46,23 @@ def linear(
     if not torch.compiler.is_compiling() and is_transformed():
         return torch.nn.functional.linear(x, weight.dequantize(dtype), bias)
     if is_watched() or x.is_meta or _needs_operator(x) or _needs_operator(bias):
-        through_operator: Tensor = ops.linear(x, *weight._operands(), bias, exact)
+        operator = ops.linear_no_grad if _is_compiling_inference() else ops.linear
+        through_operator: Tensor = operator(x, *weight._operands(), bias, exact)
         return through_operator
     return matrix.linear(x, bias, exact)
 
 
-def try_linear(x: Tensor, matrix: Matrix | None, bias: Tensor | None, exact: bool) -> Tensor | None:
-    """Runs the everyday call, in which every argument is fit for a kernel as it is; else None.
-
-    A model makes hundreds of these per token, so each line counts. Nothing may be watching.
-    """
-    if matrix is None or matrix.perm is not None or _any_autocast() or not _is_fit(x):
-        return None
-    info, device, dtype, shape = matrix.info, matrix.device, x.dtype, x.shape
-    n, k = info[:2]
-    if not (n and shape and shape[-1] == k and dtype in FLOAT_DTYPES and x.device == device):
-        return None
-    if bias is not None and not (
-        _is_fit(bias) and bias.dtype is dtype and bias.shape == (n,) and bias.device == device
-    ):
-        return None
-    if not (size := x.numel()):
-        return None
-    kernel = choose(LinearCall, device, dtype, size // k, info, exact)
-    layout = kernel.layout
-    return kernel.run(x, matrix.parts if layout is matrix.layout else matrix.parts_in(layout), bias)
-
-
-def _is_fit(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.layout is _STRIDED
-        and not (tensor.is_nested or tensor.is_neg())
-        and not (tensor.requires_grad and _is_grad_enabled())
-        and tensor.is_contiguous()
-        and tensor.data_ptr() != 0
-    )
+def _is_compiling_inference() -> bool:
+    """torch.compile compiles again when gradients are enabled; an exported program could not."""
+    compiler = torch.compiler
+    return compiler.is_compiling() and not (compiler.is_exporting() or torch.is_grad_enabled())
 
 
 def _needs_operator(tensor: Tensor | None) -> bool:
     """Autograd and tensor subclasses take part only through torch's dispatcher."""
     if tensor is None:
         return False
-    return type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and _is_grad_enabled())
+    return type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def _checked(

@@ -1,7 +1,7 @@
 """One [N, K] weight in memory, and the kernels' view of it.
 
-This is the last stop before native code. Its callers have checked dtypes, shapes and devices;
-it applies `perm`, makes tensors contiguous and answers empty work, as the contract promises.
+This is the last stop before native code. The callers of Matrix's methods have checked dtypes,
+shapes and devices; the methods apply `perm`, make tensors contiguous and answer empty work.
 """
 
 from __future__ import annotations
@@ -13,9 +13,13 @@ import torch
 
 from bitlathe._choice import choose, home_layout
 from bitlathe_core.contract import STORED, DequantizeCall, EmbeddingCall, Layout, LinearCall, Parts
-from bitlathe_core.format import StoredWeight, WeightInfo
+from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+_STRIDED = torch.strided
 
 layouts: dict[str, Layout] = {STORED.name: STORED}
 """Every layout in which this process has held a weight, by name."""
@@ -28,7 +32,7 @@ _derived: dict[int, dict[str, tuple[list[tuple[int, int]], Parts]]] = {}
 class Matrix:
     """A quantized matrix in some layout. Nothing writes to its parts."""
 
-    __slots__ = ("device", "info", "layout", "parts", "perm")
+    __slots__ = ("__weakref__", "device", "info", "layout", "parts", "perm")
 
     def __init__(
         self, info: WeightInfo, layout: Layout, parts: Parts, perm: torch.Tensor | None
@@ -109,6 +113,41 @@ class Matrix:
 
     def _in_input_order(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.contiguous() if self.perm is None else rows[:, self.perm.argsort()]
+
+
+def try_linear(
+    x: torch.Tensor, matrix: Matrix | None, bias: torch.Tensor | None, exact: bool
+) -> torch.Tensor | None:
+    """Runs the everyday call, in which every argument is fit for a kernel as it is; else None.
+
+    A model makes hundreds of these per token, so each line counts. Nothing may be watching.
+    """
+    if matrix is None or matrix.perm is not None or _any_autocast() or not _is_fit(x):
+        return None
+    info, device, dtype, shape = matrix.info, matrix.device, x.dtype, x.shape
+    n, k = info.n, info.k
+    if not (n and shape and shape[-1] == k and dtype in FLOAT_DTYPES and x.device == device):
+        return None
+    if bias is not None and not (
+        _is_fit(bias) and bias.dtype is dtype and bias.shape == (n,) and bias.device == device
+    ):
+        return None
+    if not (size := x.numel()):
+        return None
+    kernel = choose(LinearCall, device, dtype, size // k, info, exact)
+    layout = kernel.layout
+    return kernel.run(x, matrix.parts if layout is matrix.layout else matrix.parts_in(layout), bias)
+
+
+def _is_fit(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.layout is _STRIDED
+        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.requires_grad and _is_grad_enabled())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+    )
 
 
 def stack_stored(matrices: Sequence[Matrix]) -> StoredWeight:

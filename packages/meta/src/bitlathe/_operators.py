@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch.autograd import forward_ad
 
 from bitlathe._arguments import check_dense, check_device, check_float_dtype
 from bitlathe._choice import home_layout
-from bitlathe._matrix import Matrix, layouts
+from bitlathe._matrix import Matrix, layouts, try_linear
 from bitlathe_core.contract import STORED
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import WeightInfo
@@ -61,6 +62,17 @@ def stored_form(info: WeightInfo, has_perm: bool, **layout: object) -> str:
     return json.dumps({"info": [*info[:4], _name(info.scale_dtype)], "perm": has_perm, **layout})
 
 
+# A compiled graph passes the very tensors of a live weight, which need no checks at each call.
+_held: weakref.WeakValueDictionary[tuple[object, ...], Matrix] = weakref.WeakValueDictionary()
+
+
+def enrol(matrix: Matrix) -> str:
+    """Makes a weight's matrix known to the operators, and returns its form."""
+    form = form_of(matrix)
+    _held[(form, *map(id, matrix.tensors))] = matrix
+    return form
+
+
 def form_of(matrix: Matrix) -> str:
     info, has_perm = matrix.info, matrix.perm is not None
     if matrix.layout is STORED:
@@ -91,6 +103,9 @@ def read_form(text: str) -> Form:
 
 def _matrix(operation: str, tensors: Sequence[Tensor], text: str) -> Matrix:
     """The matrix that a graph passed, which may have come from a file or been cast since."""
+    matrix = _held.get((text, *map(id, tensors)))
+    if matrix is not None:
+        return matrix
     form = read_form(text)
     found = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
     if found != form.tensors:
@@ -140,6 +155,8 @@ def check_indices(indices: Tensor, device: torch.device) -> None:
 
 def _linear(x: Tensor, weight: list[Tensor], form: str, bias: Tensor | None, exact: bool) -> Tensor:
     matrix = _matrix("linear", weight, form)
+    if (output := try_linear(x, matrix, bias, exact)) is not None:
+        return output
     check_linear(x, bias, matrix.info, matrix.device)
     return matrix.linear(x, None if bias is None else bias.to(x.dtype), exact)
 
@@ -259,6 +276,12 @@ _define(
     _fake_linear,
     _linear_gradients,
     _keep_weight,
+)
+# The same, for compiled inference, in which the autograd wrapper would cost more than the call.
+_define(
+    "linear_no_grad(Tensor x, Tensor[] weight, str form, Tensor? bias, bool exact) -> Tensor",
+    _linear,
+    _fake_linear,
 )
 # One operator, so that no compiler keeps the float weight from the forward pass for the backward.
 _define(

@@ -19,7 +19,7 @@ from bitlathe._arguments import (
     usable_device,
 )
 from bitlathe._matrix import Matrix, stack_stored
-from bitlathe._operators import form_of, is_watched, ops
+from bitlathe._operators import enrol, form_of, is_watched, ops
 from bitlathe_core.contract import STORED
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes
@@ -54,7 +54,7 @@ class QuantizedWeight:
     ) -> QuantizedWeight:
         self = object.__new__(cls)
         self._matrices = tuple(matrices)
-        self._forms = tuple(forms or map(form_of, matrices))
+        self._forms = tuple(forms or map(enrol, matrices))
         self._matrix = None if experts else matrices[0]
         return self
 
@@ -124,14 +124,11 @@ class QuantizedWeight:
             raise ValueError(f"{name}: the padding bits at the end of each row of codes must be 0")
         stored = StoredWeight(*(tensor.detach().resolve_neg().contiguous() for tensor in stored))
         weight = cls._pack(stored, info, None if perm is None else _copy(perm).int())
-        if (matrix := weight._matrix) is not None:
-            given = {tensor.untyped_storage().data_ptr() for tensor in stored}
-            with torch.inference_mode(False):
-                matrix.parts = tuple(
-                    part.clone() if part.untyped_storage().data_ptr() in given else part
-                    for part in matrix.parts
-                )
-        return weight
+        if (matrix := weight._matrix) is None:
+            return weight
+        with torch.inference_mode(False):
+            parts = _apart_from(stored, matrix.parts)
+        return cls._of([Matrix(info, matrix.layout, parts, matrix.perm)], experts=False)
 
     @property
     def _info(self) -> WeightInfo:
@@ -142,10 +139,7 @@ class QuantizedWeight:
         if self._matrix is None:
             return stack_stored(self._matrices)
         stored = self._matrix.unpack()
-        held = {part.untyped_storage().data_ptr() for part in self._matrix.parts}
-        return StoredWeight(
-            *(_copy(t) if t.untyped_storage().data_ptr() in held else t for t in stored)
-        )
+        return StoredWeight(*_apart_from(self._matrix.parts, stored))
 
     @property
     def codes(self) -> Tensor:
@@ -299,6 +293,14 @@ def _exported(matrix: Matrix) -> tuple[list[Tensor], str]:
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _apart_from(others: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The tensors, with copies in place of those that share memory with any of the others."""
+    return tuple(
+        _copy(tensor) if any(torch._C._is_alias_of(tensor, other) for other in others) else tensor
+        for tensor in tensors
+    )
 
 
 def _check_codes(operation: str, name: str, codes: Tensor) -> None:

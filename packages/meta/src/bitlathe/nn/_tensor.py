@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,15 +20,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _UNWRAPS_FOR_EXPORT = "torch._functorch._aot_autograd.subclass_parametrization"
 
-
-class _Context(NamedTuple):
-    """What a compiler must know of a tensor beyond its inner tensors."""
-
-    forms: tuple[str, ...]
-    experts: bool
-    transposed: bool
-    exact: bool
-    dtype: torch.dtype
+# What a compiler must know beyond the inner tensors: forms, experts, transposed, exact and dtype.
+_Context = tuple[tuple[str, ...], bool, bool, bool, torch.dtype]
 
 
 class QuantizedTensor(Tensor):
@@ -43,7 +36,10 @@ class QuantizedTensor(Tensor):
     transposed: bool
     """Whether the last two dimensions are [K, N], as in GPT-2's Conv1D."""
     _trains: bool
-    """`requires_grad`, which costs microseconds to read through __torch_function__."""
+    _dtype: torch.dtype
+    """`requires_grad` and `dtype`, which cost microseconds to read through __torch_function__."""
+    _inner_names: list[str]
+    """The attributes under which compilers find the weight's tensors."""
     _parent: tuple[QuantizedTensor, QuantizedWeight] | None
     """For a view: the tensor that it is a view of, and the weight which that one held."""
 
@@ -75,7 +71,8 @@ class QuantizedTensor(Tensor):
             )
         _writes.keep_storage_private(cls)
         inner = [tensor for matrix in weight._matrices for tensor in matrix.tensors]
-        self.__dict__.update({f"_inner{i}": tensor for i, tensor in enumerate(inner)})
+        self._inner_names, self._dtype = [f"_inner{i}" for i in range(len(inner))], dtype
+        self.__dict__.update(zip(self._inner_names, inner, strict=True))
         self.quantized, self.transposed, self.exact = weight, transposed, exact
         self._trains, self._parent = False, None
         return self
@@ -132,7 +129,7 @@ class QuantizedTensor(Tensor):
         return self
 
     def _own_attributes(self) -> set[str]:
-        own = {"quantized", "transposed", "exact", "_trains", "_parent", "_is_param"}
+        own = {"quantized", "transposed", "exact", "_trains", "_dtype", "_parent", "_is_param"}
         return own | {name for name in self.__dict__ if name.startswith("_inner")}
 
     @classmethod
@@ -162,17 +159,16 @@ class QuantizedTensor(Tensor):
             return _reads.dispatch(cls, func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        """A compiled model calls this twice for each weight at each step."""
         weight = self.quantized
-        names, forms = [name for name in self.__dict__ if name.startswith("_inner")], weight._forms
+        names, forms = self._inner_names, weight._forms
         # ExportedProgram.run_decompositions keeps whatever we name as the program's parameters,
         # and nothing but the caller tells it from torch.compile, which wants the fast layout.
         if sys._getframe(1).f_globals.get("__name__") == _UNWRAPS_FOR_EXPORT:
             has_perm = weight._matrices[0].perm is not None
             names = ["codes", "scales", "offsets", *["perm"] * has_perm]
             forms = (stored_form(weight._info, has_perm),) * len(forms)
-        with torch._C.DisableTorchFunctionSubclass():
-            dtype = self.dtype
-        return names, _Context(forms, weight._matrix is None, self.transposed, self.exact, dtype)
+        return names, (forms, weight._matrix is None, self.transposed, self.exact, self._dtype)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -195,6 +191,12 @@ class QuantizedTensor(Tensor):
         weight = QuantizedWeight._of(matrices, experts=experts, forms=forms)
         return QuantizedTensor.wrap(
             weight, dtype, transposed=transposed, exact=exact, strides=outer_stride
+        )
+
+    def _stable_hash_for_caching(self) -> str:
+        """The key of torch.compile's cache on disk."""
+        return repr(
+            (self.shape, self.stride(), self.device, self.requires_grad, self.__tensor_flatten__())
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
