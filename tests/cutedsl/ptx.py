@@ -152,7 +152,7 @@ class _Batch:
             return value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}").view(dtype)
         if operand in self.constants:
             number = self.constants[operand]
-        elif operand.startswith("%"):
+        elif operand.startswith("%") or operand in self.kernel.register_types:
             number = -1 if self._type_of(operand) != TYPES["pred"] else 0
         else:
             number = int(operand.replace("0f", "0x", 1) if operand[:2] == "0f" else operand, 0)

@@ -193,6 +193,7 @@ def test_asking_imports_no_dsl_and_loads_no_driver():
         import sys, torch
         from pathlib import Path
         before = "libcuda.so" in Path("/proc/self/maps").read_text()
+        of_torch = set(sys.modules) & {"cuda.bindings"}  # torch imports it if it can
         import bitlathe_cutedsl, bitlathe_cutedsl.backend
 
         bitlathe_cutedsl.backend.CutedslBackend()
@@ -200,7 +201,7 @@ def test_asking_imports_no_dsl_and_loads_no_driver():
         torch.backends.cuda.is_built = lambda: True
         assert bitlathe_cutedsl.runtime_version() is not None
         bitlathe_cutedsl.register_op_override("aten", "mul.Tensor", "CUDA", print)
-        assert not {"cutlass", "tvm_ffi", "cuda.bindings"} & set(sys.modules)
+        assert not {"cutlass", "tvm_ffi", "cuda.bindings"} & set(sys.modules) - of_torch
         assert not torch.cuda.is_initialized()
         assert ("libcuda.so" in Path("/proc/self/maps").read_text()) == before
     """

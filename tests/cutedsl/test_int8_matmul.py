@@ -48,7 +48,7 @@ def test_is_exact(launches, rows, n, k, dtype):
 def outcome(arguments):
     try:
         return torch._weight_int8pack_mm(*arguments).tolist()
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
         return str(error)
 
 

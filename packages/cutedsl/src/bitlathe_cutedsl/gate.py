@@ -1,4 +1,4 @@
-"""What the CuTe DSL needs. A version is known-good once tests/cutedsl has passed with it."""
+"""What the CuTe DSL needs. A version is known-good once its PTX has passed conformance cases."""
 
 from bitlathe_core.dsl import Gate
 
