@@ -102,7 +102,10 @@ def test_quantize_writes_a_folder_that_generate_runs(run, folder, tmp_path):
     model = bitlathe.load(out)
     block = model.model.layers[0]
     assert [layer.bits for layer in (model.lm_head, block.mlp.up_proj)] == [8, 2]
-    assert (block.self_attn.q_proj.group_size, type(block.self_attn.o_proj)) == (None, torch.nn.Linear)
+    assert (block.self_attn.q_proj.group_size, type(block.self_attn.o_proj)) == (
+        None,
+        torch.nn.Linear,
+    )
 
     assert run("quantize", folder, out, "--bits=5", "--calibration=none")[0] == 0
     question = ["[bold]", "--max-new-tokens=5", "--exact"]
