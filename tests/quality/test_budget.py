@@ -4,7 +4,7 @@ import itertools
 import pytest
 import torch
 from models.zoo import build, llama
-from quality.test_calibration import quantized
+from quality.test_calibration import Tangle, quantized
 from torch import nn
 from weights.oracle import error, values
 
@@ -100,6 +100,21 @@ def test_a_model_that_cannot_be_run_still_meets_its_budget():
     model, report = quantized(Mixture(), average_bits=3.5)
     assert mean_bits(model) == 3.5
     assert "no inputs to run" in report.notes["layers.0"]
+
+
+def test_a_model_without_gradients_still_meets_its_budget():
+    model = Mixture()
+    model.register_forward_hook(lambda _, __, output: output.numpy())
+    model, report = quantized(model, average_bits=3.5, calibration=[torch.randn(99, 64)])
+    assert mean_bits(model) == 3.5
+    assert "gradients could not be computed (Can't call numpy()" in report.notes["layers.0"]
+
+
+def test_blocks_that_write_to_their_input_are_measured():
+    model = nn.Sequential(nn.Linear(16, 16), *Tangle().blocks).bfloat16()
+    _, report = quantized(model, average_bits=3.5, calibration=[torch.randn(99, 16).bfloat16()])
+    assert sum(report.converted.values()) == 14
+    assert "rounding error" not in str(report)
 
 
 @pytest.mark.parametrize("average", [0.5, 8.1, float("nan"), "3.5", True])

@@ -293,3 +293,12 @@ def test_text_and_missing_values_are_refused():
         bitlathe.quantize(llama(), calibration=["hello"])
     with pytest.raises(ValueError, match="is on meta"):
         bitlathe.quantize(llama().to("meta"), calibration="self")
+
+
+def test_a_weight_with_a_nan_is_named():
+    model = llama()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 3] = torch.nan
+    with pytest.raises(
+        ValueError, match=r"layers\.1\.mlp\.up_proj\.weight: the weight must be fin"
+    ):
+        bitlathe.quantize(model, calibration="self")

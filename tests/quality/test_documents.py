@@ -31,6 +31,10 @@ def test_encodings_and_line_ends(read, encoding, newline):
     assert ["Windows-1252" in note for note in read.notes] == [True] * (encoding == "cp1252")
 
 
+def test_a_markdown_fence_is_ignored(read):
+    assert read(f"```json\n{LINES}```\n") == TEXTS
+
+
 def test_utf_8_that_was_cut_off_stays_utf_8(read):
     assert read("é é é".encode()[:-1], "a.txt") == ["é é \ufffd"]
     assert "1 damaged" in read.notes[0]
@@ -44,6 +48,7 @@ def test_utf_8_that_was_cut_off_stays_utf_8(read):
         "\ufeff" + LINES.replace("\n", "\r\n\r\n\ufeff"),
         LINES.replace("\n", ",\n").replace('"text"', '"Text"'),
         LINES + '{"id": "c", "text": null}\n{"text": ""}\n{}\n',
+        LINES + '{"id": 3}\n\0',
         gzip.compress(LINES.encode(), mtime=0),
         json.dumps([{"text": text} for text in TEXTS], indent=2),
         json.dumps({"rows": 2, "data": [{"sentence": text, "label": 1} for text in TEXTS]}),
@@ -58,6 +63,7 @@ def test_layouts_of_json(read, content, name):
     [
         CHAT,
         {"messages": CHAT},
+        {"messages": [{"content": "Hi"}, {"role": " Assistant ", "content": "Hello"}]},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, CHAT[1]]},
         {"instruction": "Hi", "input": "", "output": "Hello"},

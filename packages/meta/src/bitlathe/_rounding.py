@@ -96,7 +96,7 @@ def _round_matrix(
         grid = search.improve(groups, plain)
         scales[rows], offsets[rows] = grid.scales[..., 0], grid.offsets[..., 0]
         if feedback is None:
-            nearest = grid.codes(groups).flatten(1)[:, :k]
+            nearest = grid.round_(groups).flatten(1)[:, :k]
             codes[rows] = pack_codes(nearest.to(torch.int16).to(torch.uint8), info.bits)
     if feedback is not None:
         step = max(1, _LARGE_CHUNK // k)

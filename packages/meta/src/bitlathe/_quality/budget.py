@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from bitlathe._plan import Target
@@ -117,7 +117,11 @@ def measure_harm(
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    def run(*args: Any) -> Any:
+        # A block that wrote to its input could not be run again.
+        return forward(*tree_map_only(Tensor, torch.clone, args), **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
 
 
 def _probe(output: Any, real_tokens: Tensor | None, generator: torch.Generator) -> Tensor | None:

@@ -41,11 +41,8 @@ def convert(
     inputs = [] if is_self or calibration is None else read_inputs(model, calibration)
     spare = None if average_bits is None else _spare_bits(targets, average_bits)
     runs = bool(targets) and (calibration is not None or spare is not None)
-    if runs and (empty := next((t for t in targets if t.slots[0].tensor.is_meta), None)):
-        raise ValueError(
-            f"quantize: calibration and average_bits need the model's values, and "
-            f"{empty.slots[0].key} is on meta; load the weights first"
-        )
+    for target in targets if runs else ():
+        _check_values(target)
     with evaluating(model) if runs else nullcontext():
         if is_self and runs:
             inputs = read_inputs(model, sampling.sample(model))
@@ -57,6 +54,21 @@ def convert(
             targets = [t._replace(bits=next(widths)) if _is_free(t) else t for t in targets]
         rounded = _round(model, targets, group_size, inputs, "Calibrating")
     return Conversion(rounded.weights, notes | rounded.notes)
+
+
+def _check_values(target: Target) -> None:
+    """Once the model runs, a bad weight would be blamed on the layers after it."""
+    slot = target.slots[0]
+    if slot.tensor.is_meta:
+        raise ValueError(
+            f"quantize: calibration and average_bits need the model's values, and {slot.key} is on "
+            "meta; load the weights first"
+        )
+    if slot.tensor.numel() and not all(end.isfinite() for end in slot.tensor.detach().aminmax()):
+        raise ValueError(
+            f"quantize: {slot.key}: the weight must be finite, but it has a NaN or an infinity; "
+            "repair it"
+        )
 
 
 def _round(
@@ -114,10 +126,14 @@ def measure_targets(
     if not inputs and sampling.can_sample(model):
         judging = read_inputs(model, sampling.sample(model, sampling.SEQUENCES // 4))
     trials = _round(model, targets, group_size, fitting, "Trying one width").weights
-    harms = budget.measure_harm(model, targets, trials, judging) if judging else []
+    why = "the model's output has no gradient" if judging else "there were no inputs to run"
+    try:
+        harms = budget.measure_harm(model, targets, trials, judging) if judging else []
+    except (RuntimeError, ValueError) as error:  # some models run only without gradients
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        harms, why = [], f"the model's gradients could not be computed ({cause})"
     if any(0 < harm < math.inf for harm in harms):
         return harms, {}
-    why = "the model's output has no gradient" if judging else "there were no inputs to run"
     text = f"{why}, so its width comes from its rounding error and size alone"
     notes = {target.slots[0].name: text for target in targets}
     return list(map(budget.relative_error, targets, trials)), notes

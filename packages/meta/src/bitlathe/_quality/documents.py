@@ -22,7 +22,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//).*)*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1e]|(?:#|//|```).*)*")
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
 _TEXT_FIELDS = ("text", "content", "body", "document")
 _TURN_FIELDS = {
@@ -74,11 +74,17 @@ def _decode(path: Path, note: Callable[[str], None]) -> str:
             remark = f"{path} is not UTF-8, so it is read as Windows-1252"
         else:
             text, remark = "\0", ""
-        if "\0" not in text:
+        if not _is_binary(text):
             note(remark)
-    if "\0" in text or text.startswith("%PDF-"):
+    if _is_binary(text):
         raise ValueError(f"{path} is not text in UTF-8 or UTF-16; save it as text or JSON Lines")
-    return text
+    return text.replace("\0", "")
+
+
+def _is_binary(text: str) -> bool:
+    """An export may leave a NUL after a text, but not among other control characters."""
+    controls = re.findall(r"[\0-\x08\x0e-\x19]", text[:4096])
+    return text.startswith("%PDF-") or text == "\0" or ("\0" in controls and len({*controls}) > 1)
 
 
 def _is_json(path: Path, text: str) -> bool:
@@ -115,7 +121,7 @@ def _documents(record: Any) -> list[Document]:
     if record is None or isinstance(record, str):
         return [_clean(record or "")]
     if isinstance(record, list):
-        if record and all(isinstance(item, dict) and _role(_fields(item)) for item in record):
+        if _is_chat(record):
             return [[_message(_fields(item)) for item in record]]
         return [document for item in record for document in _documents(item)]
     if not isinstance(record, dict):
@@ -131,7 +137,7 @@ def _documents(record: Any) -> list[Document]:
     if chat:
         return [chat]
     others = [value for value in fields.values() if isinstance(value, str | list | dict)]
-    if not fields or any(name in fields for name in (*_CHAT_FIELDS, *_TEXT_FIELDS)):
+    if not others or any(name in fields for name in (*_CHAT_FIELDS, *_TEXT_FIELDS)):
         return []
     if len(others) == 1:
         return _documents(others[0])
@@ -145,9 +151,15 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     return {name.strip().lower(): value for name, value in record.items()}
 
 
+def _is_chat(items: list[Any]) -> bool:
+    are_objects = all(isinstance(item, dict) for item in items)
+    return are_objects and any(_role(_fields(item)) for item in items)
+
+
 def _role(fields: dict[str, Any]) -> str | None:
     role = fields.get("role", fields.get("from") if "value" in fields else None)
-    return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else None
+    role = role.strip().lower() if isinstance(role, str) else ""
+    return _ROLES.get(role, role) or None
 
 
 def _message(fields: dict[str, Any]) -> dict[str, str]:
@@ -159,7 +171,7 @@ def _message(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def _turn(role: str, value: Any) -> Chat:
-    if isinstance(value, list) and all(isinstance(v, dict) and _role(_fields(v)) for v in value):
+    if isinstance(value, list) and _is_chat(value):
         return [_message(_fields(item)) for item in value]
     return [_message({"role": role, "content": value})]
 

@@ -26,7 +26,7 @@ class Input(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self, model: nn.Module) -> Any:
-        device = next(model.parameters()).device
+        device = _home(model)
         # Copies, since a model may write to its input.
         args, kwargs = tree_map_only(
             Tensor, lambda tensor: tensor.detach().to(device, copy=True), (self.args, self.kwargs)
@@ -47,6 +47,11 @@ class Input(NamedTuple):
         if mask is None or not is_plain or any(key.startswith("decoder_") for key in self.kwargs):
             return None
         return None if mask.all() else mask.flatten() != 0
+
+
+def _home(model: nn.Module) -> torch.device:
+    """Where its inputs go. Offloaded parameters are on meta."""
+    return next(p.device for p in model.parameters() if not p.is_meta)
 
 
 def read_inputs(model: nn.Module, calibration: object) -> list[Input]:
@@ -116,15 +121,15 @@ def _as_batch(tokens: Any) -> Any:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Has the model run as it will in use, whatever modes it and the caller are in."""
-    first = next(model.parameters())
+    device = _home(model)
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        if torch.amp.is_autocast_available(first.device.type):
-            stack.enter_context(torch.autocast(first.device.type, enabled=False))
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         # Under any function mode, torch.nn's transformer layers leave their fused path.
         if any(isinstance(module, nn.MultiheadAttention) for module in model.modules()):
             stack.enter_context(BaseTorchFunctionMode())

@@ -26,13 +26,16 @@ class Grid(NamedTuple):
     offsets: Tensor
     top: int
 
-    def steps(self, groups: Tensor) -> Tensor:
+    def steps(self, groups: Tensor, out: Tensor) -> Tensor:
         """The values in units of codes, before they are rounded."""
         scales = self.scales.float()
-        return (groups - self.offsets.float()).div_(scales.masked_fill(scales == 0, math.inf))
+        return torch.sub(groups, self.offsets.float(), out=out).div_(
+            scales.masked_fill(scales == 0, math.inf)
+        )
 
-    def codes(self, groups: Tensor) -> Tensor:
-        return self.steps(groups).round_().clamp_(0, self.top)
+    def round_(self, groups: Tensor) -> Tensor:
+        """Replaces the values by their nearest codes."""
+        return self.steps(groups, groups).round_().clamp_(0, self.top)
 
 
 def guess_importance(values: Tensor) -> Tensor:
@@ -64,14 +67,16 @@ class Search:
         self.shares = shares / shares.sum(-1, keepdim=True)
         self.judge = self.shares if measured else is_real.float()
         self.measured = measured
+        # Kept from chunk to chunk: fresh memory would cost as much as the arithmetic.
+        self.scratch = importance.new_empty(0)
         self.reach = max(1, math.log2(length) / 6) ** 2  # a longer group has longer tails
 
     def improve(self, groups: Tensor, plain: Grid) -> Grid:
         """A grid in the dtype of `plain` that is nowhere worse than it."""
         top, unit = plain.top, plain.scales.float()
-        steps = plain.steps(groups)
-        plain_error = self._error(steps, top)
-        fit = _Fit(steps, self.shares, top)
+        steps, codes, spare = self.scratch.resize_(3, *groups.shape)
+        plain_error = self._error(plain.steps(groups, steps), top, spare)
+        fit = _Fit(steps, self.shares, top, codes, spare)
         trials = _THOROUGH if self.measured else _QUICK_AT_TWO_BITS if top == 3 else _QUICK
         reach = min(self.reach, top / 2)
         slope, mean_code = fit.best([fit.trimmed(a * reach, b * reach) for a, b in trials])
@@ -81,13 +86,14 @@ class Search:
         # The offset makes up for the rounding of the scale.
         offsets = plain.offsets.float() + (fit.mean * unit - mean_code * scales.float())
         found = Grid(scales, offsets.to(scales.dtype), top)
-        error = self._error(found.steps(groups), top) * (scales.float() / unit).square_()
+        error = self._error(found.steps(groups, steps), top, spare)
+        error *= (scales.float() / unit).square_()
         # A fit to a constant group, or one that float16 cannot hold, has a NaN and loses.
         wins = (error < plain_error) & (scales > 0)
         return Grid(scales.where(wins, plain.scales), found.offsets.where(wins, plain.offsets), top)
 
-    def _error(self, steps: Tensor, top: int) -> Tensor:
-        misses = steps.round().clamp_(0, top).sub_(steps)
+    def _error(self, steps: Tensor, top: int, spare: Tensor) -> Tensor:
+        misses = torch.round(steps, out=spare).clamp_(0, top).sub_(steps)
         return misses.mul_(misses).mul_(self.judge).sum(-1, keepdim=True)
 
 
@@ -97,12 +103,14 @@ class _Fit:
     Values and codes are both centred, so that float32 keeps the small difference of large sums.
     """
 
-    def __init__(self, steps: Tensor, shares: Tensor, top: int) -> None:
+    def __init__(
+        self, steps: Tensor, shares: Tensor, top: int, codes: Tensor, spare: Tensor
+    ) -> None:
         self.shares, self.top, self.middle = shares, top, top // 2
-        self.scratch = steps * shares
+        self.scratch = torch.mul(steps, shares, out=spare)
         self.mean = self.scratch.sum(-1, keepdim=True)
         self.values = steps.sub_(self.mean)
-        self.codes = torch.empty_like(steps)
+        self.codes = codes
 
     def trimmed(self, below: float, above: float) -> Tensor:
         stretch = self.top / (self.top - below - above)
