@@ -85,7 +85,8 @@ class _Streamer:
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
         from transformers import TextStreamer
 
-        self.text: Any = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        kind: Any = TextStreamer
+        self.text = kind(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.text.on_finalized_text = lambda text, stream_end=False: write(text)
         self.times: list[float] = []
 

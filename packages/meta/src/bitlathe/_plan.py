@@ -172,7 +172,7 @@ def _heads(model: nn.Module) -> set[nn.Module]:
         if isinstance(module, nn.Embedding) or name.rpartition(".")[2] == "lm_head":
             heads.add(module)
         if hasattr(type(module), "get_output_embeddings"):
-            heads.add(module.get_output_embeddings())  # type: ignore[operator]
+            heads.add(module.get_output_embeddings())
     return heads
 
 

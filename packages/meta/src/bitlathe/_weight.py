@@ -297,8 +297,9 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _apart_from(others: Sequence[Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The tensors, with copies in place of those that share memory with any of the others."""
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
     return tuple(
-        _copy(tensor) if any(torch._C._is_alias_of(tensor, other) for other in others) else tensor
+        _copy(tensor) if any(is_alias(tensor, other) for other in others) else tensor
         for tensor in tensors
     )
 

@@ -62,16 +62,20 @@ def find_folder(
 @contextmanager
 def _quiet_hub() -> Iterator[None]:
     """Small files need no progress bars."""
-    from huggingface_hub import utils
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
-    were_shown = not utils.are_progress_bars_disabled()
+    were_shown = not are_progress_bars_disabled()
     if were_shown:
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         yield
     finally:
         if were_shown:
-            utils.enable_progress_bars()
+            enable_progress_bars()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class _Layer(QuantizedModule):
 
     @classmethod
     def _from_float(
-        cls: type[Layer], source: Any, kind: type, bits: int, group_size: int | None, exact: bool
+        cls: type[Layer], source: Any, kind: Any, bits: int, group_size: int | None, exact: bool
     ) -> Layer:
         name = f"{cls.__name__}.from_float"
         if not isinstance(source, kind):
@@ -84,7 +84,7 @@ class _Layer(QuantizedModule):
             )
         weight = quantized_parameter(name, source.weight, bits, group_size, exact)
         layer: Layer = copy.deepcopy(source, {id(source.weight): weight})
-        layer.__class__ = quantized_class(type(source))  # type: ignore[assignment]
+        layer.__class__ = quantized_class(type(source))
         return layer
 
 
@@ -179,7 +179,7 @@ def float_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
 
 
 @functools.cache
-def quantized_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def quantized_class(kind: Any) -> Any:
     """The subclass that a module takes in place, keeping its hooks, name and own `forward`."""
     if issubclass(kind, QuantizedModule):
         return kind
@@ -201,4 +201,5 @@ def _reduce_module(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
 
 def _unpickle_module(kind: type[torch.nn.Module]) -> torch.nn.Module:
     """Pickles name this function, so it keeps its name and its module."""
-    return object.__new__(quantized_class(kind))
+    module: torch.nn.Module = object.__new__(quantized_class(kind))
+    return module

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bitlathe.nn import _offload
-from bitlathe.nn._state import DTYPES, REQUIRED, SUFFIXES, Header, from_tensors, to_tensors
-from bitlathe.nn._tensor import QuantizedTensor
+from bitlathe.nn._state import REQUIRED, SUFFIXES, Header, from_tensors, to_tensors
+from bitlathe.nn._tensor import DTYPES, QuantizedTensor
 from bitlathe.nn._writes import become
 
 
@@ -20,7 +20,8 @@ class QuantizedModule(torch.nn.Module):
     """A base class for any module that has a QuantizedTensor among its own parameters."""
 
     def _quantized(self) -> dict[str, QuantizedTensor]:
-        return {k: v for k, v in self._parameters.items() if isinstance(v, QuantizedTensor)}
+        parameters: dict[str, Any] = self._parameters
+        return {k: v for k, v in parameters.items() if isinstance(v, QuantizedTensor)}
 
     @contextmanager
     def _hiding_quantized(self) -> Iterator[dict[str, QuantizedTensor]]:

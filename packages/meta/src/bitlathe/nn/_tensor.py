@@ -209,7 +209,7 @@ class QuantizedTensor(Tensor):
         duplicate: Tensor = rebuild(*copy.deepcopy(fields, memo))
         return duplicate
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return (
             f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, bits={self.bits}, "
             f"group_size={self.group_size}, device='{self.device}')"

@@ -40,7 +40,7 @@ def become(tensor: QuantizedTensor, values: Tensor) -> None:
             if type(values) is Tensor:
                 values = torch.nn.Parameter(values, requires_grad=False)
             else:
-                values._is_param = True  # type: ignore[attr-defined]
+                values._is_param = True
             values.requires_grad_(tensor.requires_grad)
             if tensor.grad is not None and tensor.shape == values.shape:
                 values.grad = tensor.grad.to(values.device, values.dtype)
@@ -50,7 +50,7 @@ def become(tensor: QuantizedTensor, values: Tensor) -> None:
         values.__dict__.update({k: v for k, v in tensor.__dict__.items() if k not in own})
         # torch.utils.swap_tensors refuses a tensor that has a view or was ever compiled.
         torch._C._swap_tensor_impl(tensor, values)
-        tensor.__class__, values.__class__ = values.__class__, tensor.__class__
+        tensor.__class__, values.__class__ = values.__class__, tensor.__class__  # type: ignore[assignment]
         tensor.__dict__, values.__dict__ = values.__dict__, tensor.__dict__
 
 
@@ -171,7 +171,7 @@ def guard(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
         result.flags.writeable = False
 
     def keep(value: Tensor) -> Tensor:
-        is_view = type(value) is Tensor and torch._C._is_alias_of(value, args[0])
+        is_view = type(value) is Tensor and torch._C._is_alias_of(value, args[0])  # type: ignore[attr-defined]
         return read_only(value) if is_view else value
 
     return result if isinstance(result, torch.Size) else tree_map_only(Tensor, keep, result)
