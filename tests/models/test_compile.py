@@ -78,7 +78,7 @@ def test_export_with_a_dynamic_batch(strict, no_dequantizing):
 
 
 RUN_PROGRAMS = """
-import sys, torch, bitlathe.nn
+import sys, torch, bitlathe
 ids, expected = torch.load(sys.argv[1])
 for path in sys.argv[2:]:
     torch.testing.assert_close(torch.export.load(path).module()(ids), expected, rtol=0, atol=1e-3)
@@ -104,8 +104,7 @@ def test_an_exported_program_runs_on_other_kernels(tmp_path, variable):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
-def test_a_jit_trace_records_the_product():
-    net, twin = quantized_with_twin(Net())
-    with torch.no_grad():
-        traced = torch.jit.trace(net, IDS)
-    assert error(traced(IDS.flip(1)), twin(IDS.flip(1))) < 1e-5
+def test_a_jit_trace_is_refused_since_it_would_save_zeros():
+    net, _ = quantized_with_twin(Net())
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(net, IDS)

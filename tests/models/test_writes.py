@@ -66,6 +66,13 @@ def test_a_write_takes_effect(mode, write):
         lambda w: w[0].copy_(w[1]),
         lambda w: w[:].copy_(w),
         lambda w: torch.neg(NEW[0], out=w[0]),
+        lambda w: w.flatten().zero_(),
+        lambda w: w.data.ravel().zero_(),
+        lambda w: torch.reshape(w, (40, 7)).zero_(),
+        lambda w: w.unflatten(1, (4, 10)).zero_(),
+        lambda w: w.view_as(NEW.flatten()).zero_(),
+        lambda w: w.reshape_as(NEW.flatten()).zero_(),
+        lambda w: w.expand_as(NEW[None]).zero_(),
         lambda w: w.numpy().fill(0),
         lambda w: w[0].numpy().fill(0),
     ],
@@ -133,3 +140,10 @@ def test_resize_token_embeddings(tied):
     assert error(logits(model)[..., :96], logits(twin)) < 1e-5
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert is_quantized(model.model.layers[0].mlp.up_proj.weight)
+
+
+def test_dlpack_is_refused_since_there_are_no_floats_to_share():
+    weight = Linear(40, 7).weight
+    for tensor in (weight, weight.detach()):
+        with pytest.raises(BufferError, match="dequantize"):
+            torch.from_dlpack(tensor)

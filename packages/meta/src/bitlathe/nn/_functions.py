@@ -17,12 +17,19 @@ if TYPE_CHECKING:
 
 _PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+# Under inference_mode, torch does not record that the results of these are views.
+_RESHAPES = {"expand_as", "flatten", "ravel", "reshape", "reshape_as", "unflatten", "view_as"}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 def traced(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Leaves torch's own operator in the graph, so that an exported one names no layout."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record a quantized weight, and would save it as zeros; "
+            "use torch.export, or call bitlathe.dequantize(model) first"
+        )
     if func in _PRODUCTS and args and args[0].ndim > 2:
         # torch would expand the weight for each batch of an input that it cannot flatten.
         args = (args[0].contiguous(), *args[1:])
@@ -54,6 +61,8 @@ def eager(
                 return target
             _writes.make_float(target)
     result = traced(func, args, kwargs)
+    if type(result) is Tensor and _is_reshape(cls, func, args) and not result.is_meta:
+        return _writes.read_only(result)
     if isinstance(result, tuple | list) and any(_is_stray_view(cls, item) for item in result):
         return type(result)(map(_writes.read_only, result))
     return _writes.read_only(result) if _is_stray_view(cls, result) else result
@@ -67,6 +76,10 @@ def _linear(
     if isinstance(input, cls) or (weight.requires_grad and torch.is_grad_enabled()):
         return None
     return linear(input, weight.quantized, bias, exact=weight.exact)
+
+
+def _is_reshape(cls: type[QuantizedTensor], func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    return getattr(func, "__name__", "") in _RESHAPES and bool(args) and isinstance(args[0], cls)
 
 
 def _is_stray_view(cls: type[QuantizedTensor], value: object) -> bool:

@@ -122,6 +122,9 @@ class QuantizedTensor(Tensor):
         """Tells weights apart, for libraries that find ties by address. No floats lie there."""
         return self.quantized._matrices[0].parts[0].data_ptr()
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("a quantized weight has no floats to share; call .dequantize() first")
+
     def share_memory_(self) -> QuantizedTensor:
         for matrix in self.quantized._matrices:
             for tensor in matrix.tensors:
