@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -284,3 +285,22 @@ def test_what_cannot_be_saved(tmp_path):
     shutil.copy(__file__, tmp_path / "file")
     with pytest.raises(NotADirectoryError, match="is not a folder"):
         bitlathe.save(quantized_net(), tmp_path / "file")
+
+
+def test_saves_to_one_folder_take_turns(model, tmp_path):
+    bitlathe.save(model, tmp_path / "alone")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(bitlathe.save, [model] * 24, [tmp_path / "shared"] * 24))
+    assert contents(tmp_path / "shared") == contents(tmp_path / "alone")
+
+
+def test_a_tokenizer_in_the_folder_is_not_replaced_unasked(model, tmp_path):
+    for name in ("source", "out"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "tokenizer.json").write_text(name)
+    (tmp_path / "out" / "chat_template.jinja").write_text("mine")
+    model.name_or_path = str(tmp_path / "source")
+    with pytest.warns(UserWarning, match="keeping the tokenizer"):
+        bitlathe.save(model, tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "out"
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "mine"

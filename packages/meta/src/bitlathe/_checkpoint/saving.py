@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import filecmp
 import json
 import shutil
 import warnings
@@ -57,6 +58,7 @@ def save(
             tokenizer.save_pretrained(new)
         elif is_pretrained(model):
             _copy_tokenizer(model, new)
+            _keep_own_tokenizer(path, new)
 
 
 def unique_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -157,3 +159,22 @@ def _copy_tokenizer(model: Any, folder: Path) -> None:
         for path in source.glob(pattern):
             if path.is_file():
                 shutil.copyfile(path, folder / path.name)
+
+
+def _keep_own_tokenizer(folder: Path, new: Path) -> None:
+    """A tokenizer that was not asked for never replaces one that the user may have changed."""
+    own, copied = (
+        {path.name for pattern in TOKENIZER_FILES for path in place.glob(pattern)}
+        for place in (folder, new)
+    )
+    if not (own & {"tokenizer.json", "tokenizer_config.json"} and copied):
+        return
+    same, _, _ = filecmp.cmpfiles(folder, new, copied, shallow=False)
+    if set(same) != own | copied:
+        warnings.warn(
+            f"keeping the tokenizer in {folder}, which differs from the one that the model came "
+            "with; pass tokenizer= to replace it",
+            stacklevel=3,
+        )
+    for name in copied:
+        (new / name).unlink()

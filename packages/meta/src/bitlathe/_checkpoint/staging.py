@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,28 +24,47 @@ def staging(folder: Path) -> Iterator[Path]:
     """
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    new = None
     try:
-        new = Path(tempfile.mkdtemp(prefix=_NEW, dir=folder))
-        yield new
-        for path in new.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:  # some file systems report a full disk only now
-                    os.fsync(file.fileno())
-        _commit(new, folder)
+        with _turn(folder) as alone:
+            new = Path(tempfile.mkdtemp(prefix=_NEW, dir=folder))
+            try:
+                yield new
+                for path in new.rglob("*"):
+                    if path.is_file():
+                        with path.open("rb+") as file:  # a full disk may be reported only now
+                            os.fsync(file.fileno())
+                leftovers = [_commit(new, folder)]
+            finally:
+                shutil.rmtree(new, ignore_errors=True)
+            if alone:  # then any others are from saves that were killed
+                leftovers += [*folder.glob(_NEW + "*"), *folder.glob(_OLD + "*")]
+            for path in leftovers:
+                shutil.rmtree(path, ignore_errors=True)
     except BaseException:
-        if new is not None:
-            shutil.rmtree(new, ignore_errors=True)
         for path in created:
             with suppress(OSError):
                 path.rmdir()
         raise
-    for prefix in (_NEW, _OLD):  # ours, and those of saves that were killed
-        for path in folder.glob(prefix + "*"):
-            shutil.rmtree(path, ignore_errors=True)
 
 
-def _commit(new: Path, folder: Path) -> None:
+@contextmanager
+def _turn(folder: Path) -> Iterator[bool]:
+    """Waits for other saves to the folder. Gives False where the system cannot lock a folder."""
+    with ExitStack() as stack:
+        locked = False
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                locked = True
+        yield locked
+
+
+def _commit(new: Path, folder: Path) -> Path:
+    """Returns the folder that the replaced files were moved to."""
     # The config leaves first and arrives last, so no reader can take a mixture for a model.
     arriving = sorted(new.iterdir(), key=lambda path: path.name == CONFIG)
     stale = [WEIGHTS, INDEX, SHARDS]
@@ -61,6 +81,7 @@ def _commit(new: Path, folder: Path) -> None:
             undo.callback(_move_back, source, target)
             source.replace(target)
         undo.pop_all()
+    return old
 
 
 def _move_back(source: Path, target: Path) -> None:
