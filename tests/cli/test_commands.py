@@ -183,7 +183,8 @@ def test_without_the_models_extra():
 
 
 def test_a_real_model_answers(run):
-    name, question = "HuggingFaceTB/SmolLM2-360M-Instruct", "What is the capital of France?"
+    # The 360M model is torn between answering such a question and declining, in float32 too.
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?"
     code, out, _ = run("generate", name, question, "--bits", "4", "--max-new-tokens", "10")
     assert code == 0
-    assert "Paris" in out
+    assert "The capital of Italy is Rome" in out

@@ -89,7 +89,9 @@ def test_kernels_share_no_code_between_instruction_sets(arm, sanitized):
     assert len(objects) == 6
     for file in objects:
         symbols = subprocess.check_output(["nm", "-gC", "--defined-only", file], text=True)
-        assert [line for line in symbols.splitlines() if line.split()[1] in "TW"] == []
+        shared = [line for line in symbols.splitlines() if line.split()[1] in "TW"]
+        # Unoptimised code calls a constant's conversion to int, which has no vector instruction.
+        assert [line for line in shared if "W std::integral_constant<int," not in line] == []
 
 
 def test_optimised_kernels_are_inlined_whole(arm):

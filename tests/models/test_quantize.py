@@ -18,6 +18,7 @@ from weights.oracle import error
 
 import bitlathe
 from bitlathe import _models
+from bitlathe._quality import conversion
 
 
 def test_the_report():
@@ -75,10 +76,11 @@ def test_a_failure_leaves_the_model_as_it_was(options, kind, message):
 
 
 @pytest.mark.parametrize(
-    ("step", "calls"), [("quantized_parameter", 5), ("install", 5), ("model_bytes", 2)]
+    ("module", "step", "calls"),
+    [(conversion, "round_weight", 5), (_models, "install", 5), (_models, "model_bytes", 2)],
 )
-def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch, step, calls):
-    model, real, seen = llama(), getattr(_models, step), []
+def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch, module, step, calls):
+    model, real, seen = llama(), getattr(module, step), []
 
     def interrupted(*args):
         seen.append(real(*args))
@@ -87,7 +89,7 @@ def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch, step, calls):
         return seen[-1]
 
     before = snapshot(model)
-    monkeypatch.setattr(_models, step, interrupted)
+    monkeypatch.setattr(module, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         bitlathe.quantize(model)
     assert snapshot(model) == before
