@@ -54,7 +54,7 @@ class Product(NamedTuple):
     def native(self) -> Any:
         m, n, k, module = self.m, self.n, self.k, native()
         compute = {torch.float64: "float64", torch.int8: "int32"}.get(self.a_dtype, "float32")
-        epilogue = "_".join(filter(None, (self.bias_dtype and "bias", self.activation)))
+        epilogue = "_".join(filter(None, ("bias" if self.bias_dtype else None, self.activation)))
         return module.Product(
             a=_matrix(self.b_dtype, *((n, k) if self.b_transposed else (k, n))),
             b=_matrix(self.a_dtype, *((k, m) if self.a_transposed else (m, k))),

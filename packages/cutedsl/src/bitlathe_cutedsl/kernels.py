@@ -36,7 +36,8 @@ def linear(call: LinearCall, *, signed: bool = False) -> Kernel | Refusal:
         nonlocal function
         if function is None:
             function = compiler.launcher(variant, target)
-        codes, scales, offsets = (*parts, None) if signed else parts
+        codes, scales = parts[:2]
+        offsets = None if signed else parts[2]
         if span > 1:
             x, codes = _aligned(x), _aligned(codes)
         out = x.new_empty((*x.shape[:-1], info.n))

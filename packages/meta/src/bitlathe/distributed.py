@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class _ShardedLinear(Linear):
             output = self._join(local, Partial(), local.shape)
             if self.bias is not None:  # once, after the sum
                 bias = self._join(self.bias.to(local.dtype), Replicate(), self.bias.shape)
-                output = output.redistribute(placements=[Replicate()]) + bias
+                output = cast(DTensor, output.redistribute(placements=[Replicate()]) + bias)
         output = output.redistribute(placements=[_resolve(style.output_layouts, output.ndim)])
         return output.to_local() if style.use_local_output else output
 

@@ -92,7 +92,7 @@ class Checkpoint:
         header = self.headers[name]
         names = [name + suffix for suffix in SUFFIXES if name + suffix in self.files]
         with self._blaming(name):
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for path in {self.files[key] for key in names}:
                 with opened(path) as file:
                     tensors |= {k: file.get_tensor(k) for k in names if self.files[k] == path}

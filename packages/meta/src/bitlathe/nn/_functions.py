@@ -25,7 +25,7 @@ _SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # ty
 
 def traced(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Leaves torch's own operator in the graph, so that an exported one names no layout."""
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise RuntimeError(
             "torch.jit.trace cannot record a quantized weight, and would save it as zeros; "
             "use torch.export, or call bitlathe.dequantize(model) first"

@@ -178,9 +178,13 @@ def float_class(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
     return own.get(kind) or vars(kind).get("_float_class", kind)
 
 
-@functools.cache
 def quantized_class(kind: Any) -> Any:
     """The subclass that a module takes in place, keeping its hooks, name and own `forward`."""
+    return _quantized_class(kind)  # mypy doubts that a class is a key for functools.cache
+
+
+@functools.cache
+def _quantized_class(kind: Any) -> Any:
     if issubclass(kind, QuantizedModule):
         return kind
     if kind in (torch.nn.Linear, torch.nn.Embedding):
