@@ -86,6 +86,10 @@ def aclnnInplaceFillScalar(out: Tensor, value: Scalar):
     return lambda: out.fill_(value)
 
 
+def aclnnNeg(x: Tensor, out: Tensor):
+    return lambda: out.copy_(-x)
+
+
 def aclnnInplaceNeg(out: Tensor):
     return out.neg_
 
