@@ -32,14 +32,15 @@ class Slab {
                       [&](int64_t begin, int64_t end) { prepare(begin, end); });
     const int64_t per_block = plan_.block_units;
     const int64_t units = ceil_div(args_.rows, plan_.block_rows) * per_block;
-    op_.threads.share(units, plan_.workers, [&](int64_t begin, int64_t end) {
+    const auto multiply = [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const int64_t block = begin / per_block, first = begin % per_block;
         const int64_t count = std::min(end - begin, per_block - first);
         multiply_block(block * plan_.block_rows, first * method_.panels, count);
         begin += count;
       }
-    });
+    };
+    op_.threads.share(units, plan_.workers, multiply, plan_.least_claim);
   }
 
  private:

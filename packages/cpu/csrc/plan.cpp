@@ -10,6 +10,7 @@ constexpr int64_t kBandsToExpand = 3;          // fewer are faster unpacking for
 constexpr int64_t kChunkCodeBytes = 8 << 10;   // per panel, where bands share packed codes
 constexpr int64_t kWorkerProducts = 32 << 10;  // less work than this is not worth a thread
 constexpr int64_t kUnitsPerWorker = 4;
+constexpr int64_t kClaimBytes = 512 << 10;  // each claim starts with a wait for memory
 
 // The size of equal parts of `total`, each a multiple of `step` and, if it can be, at most `limit`.
 int64_t even_part(int64_t total, int64_t limit, int64_t step) {
@@ -37,6 +38,10 @@ Plan::Plan(const Layout& layout, const Method& method, int64_t rows, int threads
   block_units = ceil_div(layout.panels, method.panels);
   const int64_t for_threads = slab_rows / ceil_div(workers * kUnitsPerWorker, block_units);
   block_rows = even_part(slab_rows, std::min<int64_t>(kMaxBlockRows, for_threads), band_rows);
+
+  const int64_t unit_bytes = method.panels * layout.panel_code_bytes;
+  const int64_t even_claim = ceil_div(block_units, workers);
+  least_claim = rows > kStreamingRows ? 1 : std::min(ceil_div(kClaimBytes, unit_bytes), even_claim);
 }
 
 const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact, int64_t rows) {

@@ -19,6 +19,7 @@ struct Plan {
   int64_t band_rows, block_rows, slab_rows;
   int64_t block_units;
   int64_t workers;
+  int64_t least_claim;  // in units
 };
 
 const Method& method_for(const Kernels& kernels, const Layout& layout, bool exact, int64_t rows);

@@ -22,15 +22,17 @@ struct Threads {
 
   // Covers [0, units) with calls of body(begin, end), which must not throw, on up to `workers`
   // threads. Each claims a shrinking share of what is left: the early claims are long streams
-  // through memory, and the late ones even out a slow or late thread.
+  // through memory, and the late ones even out a slow or late thread. All but the last have at
+  // least `least` units.
   template <class Work>
-  void share(int64_t units, int64_t workers, Work body) const {
+  void share(int64_t units, int64_t workers, Work body, int64_t least = 1) const {
     workers = std::min(workers, units);
     if (workers <= 1) return body(int64_t{0}, units);
     std::atomic<int64_t> next{0};
     auto work = [&] {
       for (int64_t begin = next.load(); begin < units;) {
-        const int64_t end = begin + std::max<int64_t>(1, (units - begin) / (2 * workers));
+        const int64_t end =
+            std::min(units, begin + std::max(least, (units - begin) / (2 * workers)));
         if (!next.compare_exchange_weak(begin, end)) continue;
         body(begin, end);
         begin = next.load();
