@@ -36,7 +36,7 @@ def main() -> None:
     eager = seconds(model, args.tokens)
 
     config = CompileConfig(mode="default", fullgraph=False)
-    config._compile_all_devices = True
+    config._compile_all_devices = True  # type: ignore[assignment]
     options = {"cache_implementation": "static", "compile_config": config}
     first, compiled = (seconds(model, args.tokens, **options) for _ in range(2))
     print(
