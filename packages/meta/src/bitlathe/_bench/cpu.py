@@ -13,7 +13,6 @@ import torch
 
 from bitlathe._bench import ggml
 from bitlathe._bench.entrant import (
-    TILE,
     Declined,
     Entrant,
     Missing,
@@ -21,6 +20,7 @@ from bitlathe._bench.entrant import (
     Problem,
     raced_against,
     random_tile,
+    torch_linear,
 )
 from bitlathe_core.format import pack_codes
 
@@ -32,7 +32,7 @@ _SESSION_BYTES = 4 << 20
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
     if exact:
-        return [Peer(family, "float32", range(1, 9), _torch_float32)]
+        return [Peer(family, "float32", range(1, 9), partial(torch_linear, torch.float32, 1e-3))]
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
     if family == "onnxruntime":
@@ -60,18 +60,6 @@ def cache_bytes() -> int:
         if (cache / "size").exists()
     }
     return max(32 << 20, sum(sizes.values()) << 10)
-
-
-def _torch_float32(problem: Problem) -> Entrant:
-    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0))
-    size = problem.n * problem.k * 4
-    weights = [problem.tiled(tile) for _ in range(problem.copies(size))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.float()
-        return [partial(torch.nn.functional.linear, x, w) for w in weights]
-
-    return Entrant(bind, tile, size, tolerance=1e-3)
 
 
 def _torch_int4(problem: Problem) -> Entrant:

@@ -9,7 +9,15 @@ from pathlib import Path
 
 import torch
 
-from bitlathe._bench.entrant import TILE, Declined, Entrant, Missing, Peer, Problem, random_tile
+from bitlathe._bench.entrant import (
+    Declined,
+    Entrant,
+    Missing,
+    Peer,
+    Problem,
+    random_tile,
+    torch_linear,
+)
 from bitlathe._registry import ready_backend
 
 FAMILIES = ("cublas", "torch")
@@ -22,7 +30,7 @@ def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer]
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
     name = "float32" if exact else "float16"
-    return [Peer(family, name, range(1, 9), partial(_dense, getattr(torch, name)))]
+    return [Peer(family, name, range(1, 9), partial(torch_linear, getattr(torch, name), 1e-2))]
 
 
 def description() -> str:
@@ -53,18 +61,6 @@ def in_graph(entrant: Entrant, problem: Problem) -> Entrant:
         return [replay]
 
     return replace(entrant, bind=bind, products_per_call=entrant.products_per_call * copies * laps)
-
-
-def _dense(dtype: torch.dtype, problem: Problem) -> Entrant:
-    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0)).to(dtype)
-    weight = problem.tiled(tile).to(problem.device)
-    weights = [weight.clone() for _ in range(problem.copies(weight.nbytes))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.to(dtype)
-        return [partial(torch.nn.functional.linear, x, w) for w in weights]
-
-    return Entrant(bind, tile.float(), weight.nbytes, tolerance=1e-2)
 
 
 def _torch_int4(problem: Problem) -> Entrant:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from bitlathe._bench.entrant import (
-    TILE,
     Declined,
     Entrant,
     Missing,
@@ -20,6 +19,7 @@ from bitlathe._bench.entrant import (
     Problem,
     raced_against,
     random_tile,
+    torch_linear,
 )
 from bitlathe._registry import ready_backend
 from bitlathe_core.format import pack_codes
@@ -30,7 +30,7 @@ EXACT_FAMILIES = ("torch",)
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
     if exact:
-        return [Peer(family, "float32", range(1, 9), _torch_float32)]
+        return [Peer(family, "float32", range(1, 9), partial(torch_linear, torch.float32, 1e-3))]
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
     if not importlib.util.find_spec("mlx"):
@@ -49,18 +49,6 @@ def description() -> str:
 def cache_bytes() -> int:
     """macOS does not report the system-level cache. That of an Ultra chip is the largest."""
     return 96 << 20
-
-
-def _torch_float32(problem: Problem) -> Entrant:
-    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0))
-    weight = problem.tiled(tile).to(problem.device)
-    weights = [weight.clone() for _ in range(problem.copies(weight.nbytes))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.float()
-        return [partial(torch.nn.functional.linear, x, w) for w in weights]
-
-    return Entrant(bind, tile, weight.nbytes, tolerance=1e-3)
 
 
 def _torch_int4(problem: Problem) -> Entrant:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bitlathe._bench.entrant import TILE, Entrant, Peer, Problem
+from bitlathe._bench.entrant import Peer, torch_linear
 from bitlathe._registry import ready_backend
 
 FAMILIES = ("torch",)
@@ -18,7 +18,7 @@ EXACT_FAMILIES = ("torch",)
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer]:
     name = "float32" if exact else "float16"
-    return [Peer(family, name, range(1, 9), partial(_torch_linear, getattr(torch, name)))]
+    return [Peer(family, name, range(1, 9), partial(torch_linear, getattr(torch, name), 1e-2))]
 
 
 def description() -> str:
@@ -32,15 +32,3 @@ def cache_bytes() -> int:
 def _npu() -> Any:
     ready_backend("ascend")  # says what is missing
     return torch.get_device_module("npu")
-
-
-def _torch_linear(dtype: torch.dtype, problem: Problem) -> Entrant:
-    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0)).to(dtype)
-    weight = problem.tiled(tile).to(problem.device)
-    weights = [weight.clone() for _ in range(problem.copies(weight.nbytes))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.to(dtype)
-        return [partial(torch.nn.functional.linear, x, w) for w in weights]
-
-    return Entrant(bind, tile.float(), weight.nbytes, tolerance=1e-2)
