@@ -8,8 +8,8 @@ from typing import NamedTuple
 class Hint(NamedTuple):
     devices: tuple[str, ...]
     """The torch device types that would be slow without it."""
-    install: str | None = None
-    """The command that installs or repairs its wheel. None while there is no such wheel."""
+    install: str
+    """The command that installs or repairs its wheel."""
 
 
 HINTS = {

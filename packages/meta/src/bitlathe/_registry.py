@@ -219,9 +219,7 @@ def _discover(points: list[tuple[EntryPoint, str]], disabled: list[str]) -> list
             _load(point, entries[point.name])
     for name, hint in HINTS.items():
         if name not in entries:
-            reason = "this release of bitlathe has no such backend"
-            if hint.install:
-                reason = f"its wheel is not installed; run: {hint.install}"
+            reason = f"its wheel is not installed; run: {hint.install}"
             entries[name] = Entry(name).fail("absent", reason)
     for name in disabled:
         if name in entries:
