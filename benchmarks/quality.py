@@ -66,7 +66,14 @@ def texts(tokenizer: Any) -> dict[str, list[Tensor]]:
     }
 
 
-def k_quant(name: str, values: Tensor, importance: Tensor) -> tuple[Tensor, int]:
+def find_ggml() -> Path | None:
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None or package.origin is None:
+        return None
+    return next(Path(package.origin).parent.glob("lib/*ggml-base.*"), None)
+
+
+def k_quant(library: Path, name: str, values: Tensor, importance: Tensor) -> tuple[Tensor, int]:
     """ggml's own quantizer, and the bytes that it wrote.
 
     Its blocks of 256 do not divide these models' rows, for which llama.cpp would fall back to
@@ -74,10 +81,6 @@ def k_quant(name: str, values: Tensor, importance: Tensor) -> tuple[Tensor, int]
     """
     import gguf
 
-    package = importlib.util.find_spec("llama_cpp")
-    if package is None or package.origin is None:
-        raise SystemExit("the K-quants need `pip install llama-cpp-python`")
-    library = next(Path(package.origin).parent.glob("lib/*ggml-base.*"))
     quantize = ctypes.CDLL(str(library)).ggml_quantize_chunk
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     quantize.argtypes = ctypes.c_int, pointer, pointer, count, count, count, pointer
@@ -107,9 +110,9 @@ def nf4(values: Tensor) -> tuple[Tensor, int]:
 class Subject:
     """A model, with what all methods share. These are the steps of `bitlathe.quantize`."""
 
-    def __init__(self, name: str, sample: Path | None) -> None:
+    def __init__(self, name: str, sample: Path | None, ggml: Path) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-        self.sample = sample
+        self.sample, self.ggml = sample, ggml
         self.targets = [t for t in make_plan(self.model, Settings()).targets if not t.is_head]
         self.floats = [target.slots[0].tensor.data for target in self.targets]
         self.texts = texts(AutoTokenizer.from_pretrained(name))
@@ -142,7 +145,8 @@ class Subject:
         if not bits:
             seen = (self.moments[index][0] for index in range(len(self.floats)))
             powers = [entry.products.diagonal() / entry.samples for entry in seen if entry]
-            return [k_quant(family, *pair) for pair in zip(self.floats, powers, strict=True)]
+            pairs = zip(self.floats, powers, strict=True)
+            return [k_quant(self.ggml, family, *pair) for pair in pairs]
         if family == "plain":
             rounded = [quantize_weight(values, bits=int(bits)) for values in self.floats]
         else:
@@ -214,6 +218,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", default=METHODS.split(), help=f"such as {METHODS}")
     parser.add_argument("--save", type=Path, help="a JSON file of one model's results")
     parser.add_argument("--sample", type=Path, help="a file that keeps the model's sampled text")
+    parser.add_argument("--ggml", type=Path, default=find_ggml(), help="llama.cpp's libggml-base")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--speed", action="store_true", help="only time the uncalibrated search")
     args = parser.parse_args()
@@ -227,8 +232,10 @@ def main() -> None:
         parser.error(f"{args.save} holds results for {saved['model']}; name another file")
     results = saved["results"]
     if missing := [method for method in args.methods if method not in results]:
+        if not args.ggml and any(method.endswith("_K") for method in missing):
+            parser.error("the K-quants need --ggml, or `pip install llama-cpp-python`")
         torch.set_grad_enabled(False)
-        subject = Subject(args.model, args.sample)
+        subject = Subject(args.model, args.sample, args.ggml)
         for method in missing:
             results[method] = subject.measure(method)
             print(method, results[method], f"{time.process_time():.0f} s of CPU", file=sys.stderr)
