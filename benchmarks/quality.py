@@ -27,11 +27,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bitlathe._feedback import Moments
 from bitlathe._plan import Settings, make_plan
 from bitlathe._quality import budget, evaluation, sampling
 from bitlathe._quality.calibration import statistics
 from bitlathe._quality.conversion import measure_targets
-from bitlathe._quality.feedback import Moments
 from bitlathe._quality.running import Input, read_inputs
 from bitlathe._rounding import quantize_weight, round_weight
 

@@ -8,10 +8,10 @@ from torch import nn
 from weights.oracle import error, values
 
 import bitlathe
+from bitlathe._feedback import Feedback, Moments
 from bitlathe._plan import Settings, make_plan
 from bitlathe._quality import blocks, sampling
 from bitlathe._quality.calibration import statistics
-from bitlathe._quality.feedback import Feedback, Moments
 from bitlathe._quality.running import evaluating, read_inputs
 from bitlathe._rounding import round_weight
 

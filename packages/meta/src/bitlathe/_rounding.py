@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bitlathe._arguments import check_bits, check_dense, check_group_size
+from bitlathe._feedback import Feedback, Moments
 from bitlathe._matrix import Matrix
-from bitlathe._quality.feedback import Feedback, Moments
-from bitlathe._quality.search import Grid, Search, guess_importance
+from bitlathe._search import Grid, Search, guess_importance
 from bitlathe._weight import QuantizedWeight, blank_weight, check_weight_shape
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes
 

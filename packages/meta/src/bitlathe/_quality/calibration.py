@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from bitlathe._feedback import Moments
 from bitlathe._plan import Target
 from bitlathe._quality.blocks import Trace, find_blocks
-from bitlathe._quality.feedback import Moments
 from bitlathe._quality.observer import Observer
 from bitlathe._quality.progress import track
 from bitlathe._quality.running import Input

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from bitlathe._feedback import Moments
 from bitlathe._plan import Target
 from bitlathe._quality import budget, sampling
 from bitlathe._quality.calibration import note, statistics
-from bitlathe._quality.feedback import Moments
 from bitlathe._quality.progress import track
 from bitlathe._quality.running import Input, evaluating, read_inputs
 from bitlathe._rounding import round_weight

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bitlathe._feedback import Moments
 from bitlathe._plan import Target
-from bitlathe._quality.feedback import Moments
 
 _FIRST_OPERAND = {
     "aten::mm": 0,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitlathe._quality.search import Grid
+from bitlathe._search import Grid
 
 _PANEL = 64
 """Columns that are rounded one by one, between two matrix products."""
