@@ -13,13 +13,13 @@ import torch
 import bitlathe
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, LinearCall
 from bitlathe_core.format import StoredWeight, WeightInfo
-from bitlathe_cpu import runtime
-from bitlathe_cpu.backend import CpuBackend
-from bitlathe_cpu.kernels import native_operator
-from bitlathe_cpu.layout import PANELS
+from bitlathe_cpu import _runtime
+from bitlathe_cpu._backend import CpuBackend
+from bitlathe_cpu._kernels import native_operator
+from bitlathe_cpu._layout import PANELS
 
 CPU = torch.device("cpu")
-each_isa = pytest.mark.parametrize("isa", runtime.instruction_sets())
+each_isa = pytest.mark.parametrize("isa", _runtime.instruction_sets())
 
 
 def make(codes, bits, group=64):
@@ -198,7 +198,7 @@ def test_it_starts_no_threads_and_brings_no_openmp():
     ("ceiling", "answer"),
     [
         ("portable", "cpu runs portable few-row"),
-        (" AVX512 ", f"cpu runs {runtime.instruction_sets()[-1]} few-row"),
+        (" AVX512 ", f"cpu runs {_runtime.instruction_sets()[-1]} few-row"),
         ("sse9", "BITLATHE_CPU_ISA must be one of portable, avx2, neon, avxvnni, avx512, got"),
     ],
 )

@@ -3,8 +3,8 @@
 import pytest
 from cpu.suite import CpuConformance
 
-from bitlathe_cpu.backend import CpuBackend
-from bitlathe_cpu.runtime import instruction_sets
+from bitlathe_cpu._backend import CpuBackend
+from bitlathe_cpu._runtime import instruction_sets
 
 
 class TestCpu(CpuConformance):

@@ -133,7 +133,7 @@ def test_a_write_through_an_older_numpy_view_is_seen():
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_weight_is_laid_out_once_and_freed_with_its_tensor(monkeypatch, inference):
-    from bitlathe_cpu.layout import PANELS
+    from bitlathe_cpu._layout import PANELS
 
     def counted(weight, info, pack=PANELS.pack):
         parts = pack(weight, info)

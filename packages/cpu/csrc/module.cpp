@@ -1,5 +1,5 @@
 // The Python module. Tensors arrive as addresses, which is several microseconds cheaper than as
-// arrays; kernels.py checks them first.
+// arrays; _kernels.py checks them first.
 #include <nanobind/nanobind.h>
 
 #include "isa.h"

@@ -8,7 +8,7 @@ import torch
 
 from bitlathe_core.contract import Layout, Parts
 from bitlathe_core.format import StoredWeight, WeightInfo
-from bitlathe_cpu.runtime import native, native_dtype, threads
+from bitlathe_cpu._runtime import native, native_dtype, threads
 
 
 def native_layout(info: WeightInfo) -> Any:

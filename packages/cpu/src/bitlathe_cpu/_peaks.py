@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from bitlathe_core.format import StoredWeight, WeightInfo
-from bitlathe_cpu.layout import PANELS
-from bitlathe_cpu.runtime import native, threads
+from bitlathe_cpu._layout import PANELS
+from bitlathe_cpu._runtime import native, threads
 
 
 def bytes_per_second() -> float:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts
 from bitlathe_core.format import WeightInfo
-from bitlathe_cpu.layout import PANELS, address_of, native_layout
-from bitlathe_cpu.runtime import native, native_dtype, threads
+from bitlathe_cpu._layout import PANELS, address_of, native_layout
+from bitlathe_cpu._runtime import native, native_dtype, threads
 
 
 def native_operator(isa: str, info: WeightInfo, dtype: torch.dtype) -> Any:

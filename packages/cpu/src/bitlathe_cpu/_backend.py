@@ -18,7 +18,7 @@ from bitlathe_core.contract import (
     LinearCall,
     Refusal,
 )
-from bitlathe_cpu import kernels, peaks, runtime
+from bitlathe_cpu import _kernels, _peaks, _runtime
 
 
 class CpuBackend(Backend):
@@ -34,34 +34,34 @@ class CpuBackend(Backend):
 
     @cached_property
     def isa(self) -> str:
-        return runtime.best_instruction_set(self._ceiling or os.environ.get("BITLATHE_CPU_ISA"))
+        return _runtime.best_instruction_set(self._ceiling or os.environ.get("BITLATHE_CPU_ISA"))
 
     def probe(self) -> None:
-        runtime.threads()
+        _runtime.threads()
         _ = self.isa
 
     def select(self, call: Call) -> Kernel | Refusal:
         if isinstance(call, LinearCall):
-            return kernels.linear(self.isa, call)
+            return _kernels.linear(self.isa, call)
         if isinstance(call, EmbeddingCall):
-            return kernels.embedding(self.isa, call)
+            return _kernels.embedding(self.isa, call)
         if isinstance(call, DequantizeCall):
-            return kernels.dequantize(self.isa, call)
+            return _kernels.dequantize(self.isa, call)
         return Refusal(f"it does not offer {call.operation}")
 
     def details(self) -> Mapping[str, str]:
         return {
             "instruction set": self.isa,
-            "processor supports": ", ".join(runtime.instruction_sets()),
+            "processor supports": ", ".join(_runtime.instruction_sets()),
             "threads": str(torch.get_num_threads()),
-            "kernels": runtime.native().__file__,
+            "kernels": _runtime.native().__file__,
         }
 
     def libraries(self) -> Sequence[Library]:
-        return [runtime.torch_library()]
+        return [_runtime.torch_library()]
 
     def limits(self) -> Mapping[str, float]:
         return {
-            "bytes_per_second": peaks.bytes_per_second(),
-            "multiply_adds_per_second": peaks.multiply_adds_per_second(self.isa),
+            "bytes_per_second": _peaks.bytes_per_second(),
+            "multiply_adds_per_second": _peaks.multiply_adds_per_second(self.isa),
         }
