@@ -9,7 +9,7 @@ bitlathe_add_module(bitlathe_ascend SOURCES csrc/module.cpp csrc/product.cpp)
 if(BITLATHE_PYTHON)
   # An sdist carries the core's headers; a checkout has them next door.
   target_include_directories(bitlathe_ascend_native PRIVATE
-    "${package}/simt" include ../core-loader/include)
+    "${package}/_device" include ../core-loader/include)
 endif()
 
 # The script that compiles the kernels on first use also compiles them here, so there is one search
@@ -17,6 +17,6 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 set(prebuilt "${CMAKE_BINARY_DIR}/bitlathe_ascend/prebuilt")
 add_custom_target(bitlathe_ascend_kernels ALL
-  COMMAND Python::Interpreter -I "${package}/toolchain.py" "${prebuilt}"
+  COMMAND Python::Interpreter -I "${package}/_compiler.py" "${prebuilt}"
   COMMENT "Compiling the Ascend kernels" VERBATIM)
 install(DIRECTORY "${prebuilt}" DESTINATION bitlathe_ascend OPTIONAL)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from arrayfire.standins import run_python
+from arrayfire.stand_in.libraries import run_python
 
 import bitlathe
 from bitlathe_arrayfire import BackendType, get_backend
@@ -41,7 +41,7 @@ def kinds():
 
 
 def label(kind):
-    return f"{'real' if kind in real_kinds() else 'standin'}-{kind.name}"
+    return f"{'real' if kind in real_kinds() else 'stand_in'}-{kind.name}"
 
 
 class Memory(NamedTuple):

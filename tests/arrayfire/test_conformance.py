@@ -1,8 +1,8 @@
 import pytest
 from arrayfire import helpers
 
-from bitlathe_arrayfire import BackendType, tiles
-from bitlathe_arrayfire.backend import ArrayFireBackend
+from bitlathe_arrayfire import BackendType, _tiles
+from bitlathe_arrayfire._backend import ArrayFireBackend
 from bitlathe_core.testing import Conformance
 
 # The unified library only forwards; test_weights.py and test_operators.py go through it.
@@ -15,7 +15,7 @@ class TestArrayFire(Conformance):
 
     @pytest.fixture
     def backend(self, kind, monkeypatch):
-        monkeypatch.setattr(tiles, "TILE_BYTES", 2**16)  # so that most weights have several tiles
+        monkeypatch.setattr(_tiles, "TILE_BYTES", 2**16)  # so that most weights have several tiles
         backend = ArrayFireBackend()
         backend.probe()
         return backend

@@ -1,7 +1,7 @@
 """Finding and choosing a library. Each test is a new process that sees only stand-ins."""
 
 import pytest
-from arrayfire.standins import empty_library, run_python
+from arrayfire.stand_in.libraries import empty_library, run_python
 
 WHICH = "b = af.get_backend(); print(b.backend_type.name, b.library.found_via, b.library.path)"
 LOADED = "print(open('/proc/self/maps').read())"
@@ -22,50 +22,50 @@ def test_the_names_and_values_are_arrayfires():
     assert out == "[('cuda', 2), ('opencl', 4), ('oneapi', 8), ('cpu', 1), ('unified', 0)]\n"
 
 
-def test_import_loads_nothing(standins, tmp_path):
-    standins.install(tmp_path, "cpu")
+def test_import_loads_nothing(stand_ins, tmp_path):
+    stand_ins.install(tmp_path, "cpu")
     done = run_python(LOADED, AF_PATH=tmp_path, AF_VERBOSE_LOADS=1)
     assert "libafcpu" not in done.stdout
     assert "bitlathe_arrayfire/_native" not in done.stdout
     assert done.stderr == ""
 
 
-def test_the_order_of_backends(standins, tmp_path):
+def test_the_order_of_backends(stand_ins, tmp_path):
     for kind in ("cpu", "oneapi", "opencl", "cuda"):
-        path = standins.install(tmp_path / "lib", "unified", kind)
+        path = stand_ins.install(tmp_path / "lib", "unified", kind)
         assert which(AF_PATH=tmp_path) == [kind, "AF_PATH", str(path)]
 
 
-def test_the_order_of_places(standins, tmp_path):
+def test_the_order_of_places(stand_ins, tmp_path):
     settings = {"LD_LIBRARY_PATH": tmp_path / "system"}
-    path = standins.install(tmp_path / "system", "cpu")
+    path = stand_ins.install(tmp_path / "system", "cpu")
     assert which(**settings) == ["cpu", "system", str(path)]
 
     settings["PYTHONPATH"] = tmp_path / "site"
-    path = standins.install(tmp_path / "site/arrayfire_wrapper/binaries", "cpu")
+    path = stand_ins.install(tmp_path / "site/arrayfire_wrapper/binaries", "cpu")
     (path.parents[1] / "__init__.py").write_text("raise SystemExit('it must not be imported')")
     assert which(**settings) == ["cpu", "default", str(path)]
 
-    path = standins.install(tmp_path / "site/other/binaries", "cpu")
+    path = stand_ins.install(tmp_path / "site/other/binaries", "cpu")
     (tmp_path / "site/other-1.dist-info").mkdir()
     (tmp_path / "site/other-1.dist-info/RECORD").write_text("other/binaries/libafcpu.so.3,,\n")
     assert which(**settings) == ["cpu", "wheel", str(path)]
 
     for subfolder in ("lib", "lib64"):
-        path = standins.install(tmp_path / "root" / subfolder, "cpu")
+        path = stand_ins.install(tmp_path / "root" / subfolder, "cpu")
         assert which(AF_PATH=tmp_path / "root", **settings) == ["cpu", "AF_PATH", str(path)]
 
 
 def test_the_default_folders():
-    source = "print(*af.libraries.default_folders()[-4:], sep='|')"
+    source = "print(*af._libraries.default_folders()[-4:], sep='|')"
     out = run_python(source, PROGRAMFILES="D:/Programs").stdout
     assert out == "/opt/arrayfire-3|/opt/arrayfire|/usr/local|D:/Programs/ArrayFire/v3\n"
 
 
-def test_the_current_folder_is_not_searched(standins, tmp_path):
+def test_the_current_folder_is_not_searched(stand_ins, tmp_path):
     for folder in ("", "lib", "arrayfire_wrapper/binaries"):
-        standins.install(tmp_path / "here" / folder, "cuda")
-    standins.install(tmp_path / "root", "cpu", "unified")
+        stand_ins.install(tmp_path / "here" / folder, "cuda")
+    stand_ins.install(tmp_path / "root", "cpu", "unified")
     source = WHICH + FAILURE.format("af.set_backend(BackendType.unified)") + LOADED
     out = run_python(source, cwd=tmp_path / "here", AF_PATH=tmp_path / "root").stdout
     assert out.startswith("cpu")
@@ -73,12 +73,12 @@ def test_the_current_folder_is_not_searched(standins, tmp_path):
     assert out.count("libafcuda") == 1
 
 
-def test_bad_libraries_are_passed_over_and_reported(standins, tmp_path):
-    standins.install(tmp_path, "cuda", devices=0)
-    standins.install(tmp_path, "opencl", minor_version=6)
-    cut = standins.install(tmp_path, "cpu", "unified", "oneapi")
+def test_bad_libraries_are_passed_over_and_reported(stand_ins, tmp_path):
+    stand_ins.install(tmp_path, "cuda", devices=0)
+    stand_ins.install(tmp_path, "opencl", minor_version=6)
+    cut = stand_ins.install(tmp_path, "cpu", "unified", "oneapi")
     cut.write_bytes(cut.read_bytes()[:5000])
-    source = f"{WHICH}\nprint(*af.runtime.passed_over, sep='\\n')"
+    source = f"{WHICH}\nprint(*af._runtime.passed_over, sep='\\n')"
     source += FAILURE.format("af.set_backend(BackendType.unified)")
     chosen, cuda, opencl, oneapi, *unified = run_python(source, AF_PATH=tmp_path).stdout.split("\n")
     assert chosen.startswith("cpu")
@@ -88,9 +88,9 @@ def test_bad_libraries_are_passed_over_and_reported(standins, tmp_path):
     assert "".join(unified).count("the unified library might load it") == 2
 
 
-def test_a_failed_set_backend_raises_with_every_attempt_and_changes_nothing(standins, tmp_path):
-    standins.install(tmp_path, "cpu")
-    standins.install(tmp_path, "cuda", devices=0)
+def test_a_failed_set_backend_raises_with_every_attempt_and_changes_nothing(stand_ins, tmp_path):
+    stand_ins.install(tmp_path, "cpu")
+    stand_ins.install(tmp_path, "cuda", devices=0)
     empty_library(tmp_path / "libafopencl.so.3")
     source = "af.set_backend(BackendType.cpu)"
     for value in ("BackendType.cuda", "BackendType.opencl", "BackendType.oneapi", "'cpu'"):
@@ -107,21 +107,21 @@ def test_a_failed_set_backend_raises_with_every_attempt_and_changes_nothing(stan
     assert not_a_type.startswith("TypeError  set_backend: got 'cpu'; pass one of BackendType.cuda")
 
 
-def test_with_no_library_or_no_device(standins, tmp_path):
+def test_with_no_library_or_no_device(stand_ins, tmp_path):
     source = FAILURE.format("af.get_backend()")
     out = run_python(source).stdout
     assert out.startswith("LibraryNotFound True The library ArrayFire was not found")
     assert "libafcuda.so.3 or libafopencl.so.3" in out
     assert "arrayfire.com" in out
-    standins.install(tmp_path, "cuda", "unified", devices=0)
+    stand_ins.install(tmp_path, "cuda", "unified", devices=0)
     out = run_python(source, AF_PATH=tmp_path).stdout
     assert out.startswith("BackendAbsent  ArrayFire has no device")
     assert "couldn't locate any backends" in out
 
 
-def test_the_unified_library_gets_the_backends_that_we_found(standins, tmp_path):
-    standins.install(tmp_path, "cpu", "oneapi", "unified")  # it would look only in lib and lib64
-    standins.install(tmp_path, "cuda", devices=0)
+def test_the_unified_library_gets_the_backends_that_we_found(stand_ins, tmp_path):
+    stand_ins.install(tmp_path, "cpu", "oneapi", "unified")  # it would look only in lib and lib64
+    stand_ins.install(tmp_path, "cuda", devices=0)
     source = """
         backend = af.get_backend()
         af.set_backend(BackendType.unified)
@@ -133,10 +133,10 @@ def test_the_unified_library_gets_the_backends_that_we_found(standins, tmp_path)
 
 
 @pytest.mark.parametrize("beside", [False, True])
-def test_what_is_loaded_with_the_cuda_library(standins, tmp_path, beside):
+def test_what_is_loaded_with_the_cuda_library(stand_ins, tmp_path, beside):
     root, toolkit = tmp_path / "af/lib64", tmp_path / "cuda/lib64"
     imports = [empty_library(toolkit / name) for name in ("libcufft.so.91", "libnvrtc.so.92")]
-    standins.install(root, "cuda", needs=imports)
+    stand_ins.install(root, "cuda", needs=imports)
     builtins = [
         empty_library(f / "libnvrtc-builtins.so.92.1") for f in [toolkit, root][: 1 + beside]
     ]
@@ -151,8 +151,8 @@ def test_what_is_loaded_with_the_cuda_library(standins, tmp_path, beside):
     assert "libcufft.so.91" in out
 
 
-def test_verbose_loads(standins, tmp_path):
-    path = standins.install(tmp_path, "cpu")
+def test_verbose_loads(stand_ins, tmp_path):
+    path = stand_ins.install(tmp_path, "cpu")
     assert run_python(WHICH, AF_PATH=tmp_path, AF_VERBOSE_LOADS=0).stderr == ""
     lines = run_python(WHICH, AF_PATH=tmp_path, AF_VERBOSE_LOADS=1).stderr.splitlines()
     assert {"Attempting to load afcuda", "Unable to load afcuda", f"Loaded {path}"} <= set(lines)

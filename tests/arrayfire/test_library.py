@@ -7,13 +7,15 @@ import pytest
 import torch
 from arrayfire.helpers import memory
 
-from bitlathe_arrayfire import ArrayFireError, BackendType, arrays, get_backend, runtime
+from bitlathe_arrayfire import ArrayFireError, BackendType, _arrays, _runtime, get_backend
 
 
 @pytest.fixture
 def put(kind):
-    device = runtime.current().device()
-    return lambda *shape, dtype=torch.float32: arrays.upload(device, torch.ones(shape, dtype=dtype))
+    device = _runtime.current().device()
+    return lambda *shape, dtype=torch.float32: _arrays.upload(
+        device, torch.ones(shape, dtype=dtype)
+    )
 
 
 REFUSED = {
@@ -52,12 +54,12 @@ def test_only_evaluated_arrays_take_memory(put):
     lazy = (a.reshape((128, 128, 1, 1)).slice(0, 0, 64) + put(1)) * put(1)
     assert memory().used_bytes == before + 2 * 1024  # the scalars, rounded up
     lazy.evaluate()
-    assert arrays.download(lazy, (128, 64), torch.float32).eq(2).all()
+    assert _arrays.download(lazy, (128, 64), torch.float32).eq(2).all()
     assert before + 128 * 64 * 4 <= memory().used_bytes <= before + 128 * 64 * 4 + 2 * 1024
 
 
 def test_released_memory_is_kept_until_it_is_collected(put):
-    device = runtime.current().device()
+    device = _runtime.current().device()
     device.free_idle()
     put(4096)
     assert device.api.idle_bytes() == 4 * 4096
@@ -68,7 +70,7 @@ def test_released_memory_is_kept_until_it_is_collected(put):
 def test_download_checks_the_size_and_type(put):
     for shape, dtype in (((3,), torch.float32), ((4,), torch.uint8)):
         with pytest.raises(ValueError, match="another size or type"):
-            arrays.download(put(4), shape, dtype)
+            _arrays.download(put(4), shape, dtype)
 
 
 def test_queries(kind):

@@ -7,8 +7,8 @@ import torch
 from arrayfire.helpers import integer_problem
 
 import bitlathe
-from bitlathe_arrayfire import BackendType, fused, kernels, runtime, set_backend
-from bitlathe_arrayfire.backend import ArrayFireBackend
+from bitlathe_arrayfire import BackendType, _fused, _kernels, _runtime, set_backend
+from bitlathe_arrayfire._backend import ArrayFireBackend
 from bitlathe_core.contract import Kernel, LinearCall, MatmulCall, MulCall
 from bitlathe_core.format import WeightInfo
 
@@ -54,7 +54,7 @@ DTYPES = (
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_mul_gives_torchs_own_bits(forced, dtype, monkeypatch):
-    monkeypatch.setattr(kernels, "_MUL_CHUNK", 64)
+    monkeypatch.setattr(_kernels, "_MUL_CHUNK", 64)
     a = (torch.arange(96) * 1.37 - 20).to(torch.int64 if dtype == torch.uint8 else dtype).to(dtype)
     a = a.view(2, 3, 2, 2, 4).transpose(0, 3)
     single = torch.tensor(0.1234567, dtype=torch.float64)
@@ -85,8 +85,8 @@ def test_what_it_refuses(kind):
 @pytest.mark.parametrize("items", [(1, 1), (8, 3)])
 def test_the_fused_kernel_in_small_work_groups(installation, monkeypatch, items):
     set_backend(BackendType.opencl)
-    device = runtime.current().device()
-    monkeypatch.setattr(device, "kernels", {(5, 4): (fused._compile(device, 5, 4)[0], *items)})
+    device = _runtime.current().device()
+    monkeypatch.setattr(device, "kernels", {(5, 4): (_fused._compile(device, 5, 4)[0], *items)})
     x, weight, expected = integer_problem(7, 41, 333, bits=5, group_size=48)
     with bitlathe.use("arrayfire"):
         assert torch.equal(bitlathe.linear(x, weight), expected)
@@ -94,7 +94,7 @@ def test_the_fused_kernel_in_small_work_groups(installation, monkeypatch, items)
 
 def test_a_kernel_that_does_not_compile_gives_the_drivers_log(installation, monkeypatch):
     set_backend(BackendType.opencl)
-    monkeypatch.setattr(fused, "_LANES", "nonsense")
-    monkeypatch.setattr(fused, "_MAX_SLICES", 1)
+    monkeypatch.setattr(_fused, "_LANES", "nonsense")
+    monkeypatch.setattr(_fused, "_MAX_SLICES", 1)
     with pytest.raises(bitlathe.BitlatheError, match=r"(?s)clBuildProgram .* -11:.*nonsense"):
-        fused._compile(runtime.current().device(), 4, 1)
+        _fused._compile(_runtime.current().device(), 4, 1)

@@ -9,8 +9,8 @@ import torch
 from arrayfire.helpers import integer_problem, memory
 
 import bitlathe
-from bitlathe_arrayfire import BackendType, get_backend, set_backend, tiles, weights
-from bitlathe_arrayfire.backend import ArrayFireBackend
+from bitlathe_arrayfire import BackendType, _tiles, _weights, get_backend, set_backend
+from bitlathe_arrayfire._backend import ArrayFireBackend
 from bitlathe_core.contract import LinearCall
 from bitlathe_core.format import StoredWeight, WeightInfo
 
@@ -18,13 +18,13 @@ from bitlathe_core.format import StoredWeight, WeightInfo
 @pytest.fixture
 def uploads(monkeypatch):
     """The info of each weight of 24 rows that is uploaded. The self-tests use other sizes."""
-    seen, upload = [], weights._upload
+    seen, upload = [], _weights._upload
 
     def record(device, parts, info):
         seen.extend([info] * (info.n == 24))
         return upload(device, parts, info)
 
-    monkeypatch.setattr(weights, "_upload", record)
+    monkeypatch.setattr(_weights, "_upload", record)
     return seen
 
 
@@ -126,7 +126,7 @@ def test_it_follows_the_unified_library_and_is_freed_under_another_backend(insta
 
 
 def test_threads_share_a_weight_while_the_backend_changes(installation, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_BYTES", 2**14)
+    monkeypatch.setattr(_tiles, "TILE_BYTES", 2**14)
     x, weight, expected = integer_problem(20, 50, 200)
     start = threading.Barrier(3)
 

@@ -26,7 +26,7 @@ import torch  # noqa: E402
 import torch_npu  # noqa: E402, F401
 from ascend.stand_in.npu import Npu  # noqa: E402
 
-from bitlathe_ascend.backend import AscendBackend  # noqa: E402
+from bitlathe_ascend._backend import AscendBackend  # noqa: E402
 
 NPU = None if HAS_NPU else Npu()
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bitlathe_ascend.backend import AscendBackend
+from bitlathe_ascend._backend import AscendBackend
 from bitlathe_core.testing import Conformance
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import bitlathe
 from bitlathe._cli import app
-from bitlathe_ascend import kernels
+from bitlathe_ascend import _kernels
 
 pytestmark = pytest.mark.simt
 
@@ -27,15 +27,15 @@ def test_the_kernel_follows_the_rows(rows, kernel):
 @pytest.mark.parametrize(("room", "tiles"), [(40, [32, 32, 6]), (5, [5] * 14), (0, [1] * 70)])
 def test_tiles_are_bounded(room, tiles, has_bias, monkeypatch):
     (w, values), x, bias = weight(70, 50, bits=3), integers(2, 6, 50), integers(70) * has_bias
-    w, written, write = w.to("npu"), [], kernels._write_rows
+    w, written, write = w.to("npu"), [], _kernels._write_rows
 
     def watch(info, parts, out, **where):
         assert out.untyped_storage().nbytes() == tiles[0] * 50 * 4
         written.append(len(out))
         return write(info, parts, out, **where)
 
-    monkeypatch.setattr(kernels, "TILE_BYTES", room * 50 * 4)
-    monkeypatch.setattr(kernels, "_write_rows", watch)
+    monkeypatch.setattr(_kernels, "TILE_BYTES", room * 50 * 4)
+    monkeypatch.setattr(_kernels, "_write_rows", watch)
     y = bitlathe.linear(x.npu(), w, bias.npu() if has_bias else None)
     assert_same(y, (x.double() @ values.T + bias).float())
     assert written == tiles
@@ -57,7 +57,7 @@ def test_autocast_does_not_reach_the_tiles_matmul():
     w = w.to("npu")
     call = bitlathe._linear._describe(x.npu(), w)
     with torch.autocast("npu", torch.float16):
-        y = kernels.linear(call).run(x.npu(), (w.codes, w.scales, w.offsets), None)
+        y = _kernels.linear(call).run(x.npu(), (w.codes, w.scales, w.offsets), None)
     assert_same(y, (x.double() @ values.T).float())
 
 

@@ -12,8 +12,8 @@ from ascend.stand_in import bisheng
 from simt.program import Program
 
 import bitlathe
-import bitlathe_ascend.mul
-import bitlathe_ascend.toolchain
+import bitlathe_ascend._compiler
+import bitlathe_ascend._mul
 
 pytestmark = pytest.mark.simt
 
@@ -30,8 +30,8 @@ def overrides():
 @pytest.fixture
 def only_our_kernel(monkeypatch):
     """Checks a call's result, and that it was our kernel that ran. It needs no stand-in."""
-    launches, launch = [], bitlathe_ascend.mul.launch
-    monkeypatch.setattr(bitlathe_ascend.mul, "launch", lambda *a: launches.append(launch(*a)))
+    launches, launch = [], bitlathe_ascend._mul.launch
+    monkeypatch.setattr(bitlathe_ascend._mul, "launch", lambda *a: launches.append(launch(*a)))
 
     def check(function, *operands):
         launches.clear()
@@ -182,7 +182,7 @@ def test_a_private_format_is_declined():
     plain = torch.empty(32, 32, dtype=torch.float16, device="npu")
     nz = torch_npu.empty_with_format((32, 32), dtype=plain.dtype, device="npu", acl_format=29)
     assert torch_npu.get_npu_format(nz) == torch_npu.Format.FRACTAL_NZ
-    accepts = bitlathe_ascend.mul.accepts
+    accepts = bitlathe_ascend._mul.accepts
     assert accepts(plain, plain, out=plain)
     assert not any([accepts(nz, plain), accepts(plain, nz), accepts(plain, plain, out=nz)])
 
@@ -215,7 +215,7 @@ def test_more_than_2_to_the_31_elements_get_the_wide_kernel(stand_in):
 
 def test_the_wide_kernels_reach_past_2_to_the_32():
     """One thread of a grid so large that it visits only five elements, of untouched mappings."""
-    sources = bitlathe_ascend.toolchain.SOURCES
+    sources = bitlathe_ascend._compiler.SOURCES
     wrapper = (Path(__file__).parent / "wide_mul.cpp").read_text()
     source = wrapper.replace("// mul.asc", bisheng.translate(sources / "mul.asc"))
     program = Program(source, include=[sources, bisheng.INCLUDE], flags=["-O0"])

@@ -10,8 +10,8 @@ import pytest
 import torch
 from ascend.helpers import assert_same, from_arrays, integers, weight
 
-from bitlathe_ascend.backend import AscendBackend
-from bitlathe_ascend.layout import DTYPES, PANELS
+from bitlathe_ascend._backend import AscendBackend
+from bitlathe_ascend._layout import DTYPES, PANELS
 from bitlathe_core.contract import EmbeddingCall, Kernel, LinearCall, MulCall
 from bitlathe_core.format import StoredWeight, WeightInfo
 

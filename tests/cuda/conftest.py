@@ -1,6 +1,6 @@
 import pytest
-from cuda import host
-from cuda.machine import HAS_GPU, MODELS, Machine
+from cuda.stand_in import host
+from cuda.stand_in.machine import HAS_GPU, MODELS, Machine
 
 collect_ignore = [] if HAS_GPU else ["test_on_a_gpu.py"]
 

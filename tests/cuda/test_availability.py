@@ -10,8 +10,8 @@ from simt.program import COMPILER
 import bitlathe_cuda
 from bitlathe_core import LibraryNotFound
 from bitlathe_core.errors import BackendAbsent
-from bitlathe_cuda import libraries
-from bitlathe_cuda.backend import CudaBackend
+from bitlathe_cuda import _libraries
+from bitlathe_cuda._backend import CudaBackend
 
 
 def test_importing_and_constructing_load_nothing():
@@ -19,7 +19,7 @@ def test_importing_and_constructing_load_nothing():
 import torch
 from pathlib import Path
 before = set(Path("/proc/self/maps").read_text().split())
-from bitlathe_cuda.backend import CudaBackend
+from bitlathe_cuda._backend import CudaBackend
 CudaBackend()
 new = set(Path("/proc/self/maps").read_text().split()) - before
 assert not [it for it in new if "cuda" in it and ".so" in it or "nvidia" in it], new
@@ -54,7 +54,7 @@ def test_it_takes_one_recent_gpu(machine, monkeypatch, gpus, message):
     made = machine(*((capability, 1, 1) for capability in gpus))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
-    monkeypatch.setattr(libraries, "driver", lambda: made.driver)
+    monkeypatch.setattr(_libraries, "driver", lambda: made.driver)
     assert bitlathe_cuda.error_message() == message
     assert bitlathe_cuda.is_available() == (not message)
     if not message:
@@ -69,14 +69,14 @@ def test_it_takes_one_recent_gpu(machine, monkeypatch, gpus, message):
 
 def test_only_the_major_version_of_torch_will_do(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert libraries.cublaslt().version.startswith("13.")
+    assert _libraries.cublaslt().version.startswith("13.")
     monkeypatch.setattr(torch.version, "cuda", "14.0")
     with pytest.raises(LibraryNotFound, match=r"libcublasLt.so.13: rejected"):
-        libraries.cublaslt()
+        _libraries.cublaslt()
 
 
 def test_a_missing_symbol_is_named(tmp_path, monkeypatch):
-    symbols = set(libraries.native().CublasLt.symbols()) - {"cublasLtMatmulAlgoGetHeuristic"}
+    symbols = set(_libraries.native().CublasLt.symbols()) - {"cublasLtMatmulAlgoGetHeuristic"}
     source = "".join(f'extern "C" void {symbol}() {{}}' for symbol in symbols)
     command = [COMPILER, "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcublasLt.so.14"]
     subprocess.run(command, input=source, text=True, check=True)

@@ -6,13 +6,13 @@ import re
 
 import pytest
 import torch
-from cuda.fake_driver import FakeCompiler
-from cuda.machine import MODELS
+from cuda.stand_in.driver import FakeCompiler
+from cuda.stand_in.machine import MODELS
 
 from bitlathe_core.contract import LinearCall
 from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
-from bitlathe_cuda import compiler, launches, libraries
-from bitlathe_cuda.compiler import Compiler, Variant, target
+from bitlathe_cuda import _compiler, _launches, _libraries
+from bitlathe_cuda._compiler import Compiler, Variant, target
 
 INPUTS = [*((dtype, False) for dtype in FLOAT_DTYPES), (torch.float32, True)]
 WIDTHS, GROUPS, ROWS = range(1, 9), (16, 32, 48, 64, 128), (1, 16, 32)
@@ -20,7 +20,7 @@ WIDTHS, GROUPS, ROWS = range(1, 9), (16, 32, 48, 64, 128), (1, 16, 32)
 
 def linear(capability, bits, inputs, rows, group, scales=torch.float16, n=8192):
     call = LinearCall(None, inputs[0], rows, WeightInfo(n, 8192, bits, group, scales), inputs[1])
-    return launches.fused(call, 132, MODELS[capability].shared_bytes).variant
+    return _launches.fused(call, 132, MODELS[capability].shared_bytes).variant
 
 
 def builds(full):
@@ -37,7 +37,7 @@ def builds(full):
                 )
         for bits in WIDTHS if full else [pick(WIDTHS), pick(WIDTHS)]:
             info = WeightInfo(64, 8192, bits, pick(GROUPS), pick(FLOAT_DTYPES))
-            variants.append(launches.dequantize(info, pick(FLOAT_DTYPES)))
+            variants.append(_launches.dequantize(info, pick(FLOAT_DTYPES)))
         yield from ((variant, f"sm_{capability}") for variant in dict.fromkeys(variants))
 
 
@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def nvrtc():
-    return Compiler(libraries.nvrtc())
+    return Compiler(_libraries.nvrtc())
 
 
 def check_build(nvrtc, variant, target):
@@ -67,7 +67,7 @@ def test_builds_cleanly(nvrtc, build):
 @pytest.mark.parametrize("capability", [80, 90, 120])
 def test_cuda_12_builds_too(monkeypatch, capability):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    library = libraries.nvrtc()
+    library = _libraries.nvrtc()
     assert library.version.startswith("12.")
     variant = linear(capability, 4, (torch.bfloat16, False), 16, 64)
     check_build(Compiler(library), variant, f"sm_{capability}")
@@ -95,21 +95,21 @@ def test_a_later_gpu_gets_ptx(nvrtc):
     assert b".entry linear(" in ptx
 
 
-@pytest.mark.parametrize("kernel", compiler.ARGUMENTS)
+@pytest.mark.parametrize("kernel", _compiler.ARGUMENTS)
 def test_the_device_compiler_agrees_on_the_size_of_the_arguments(nvrtc, kernel):
     variant = linear(90, 1, (torch.float16, False), 1, 64, n=16)._replace(kernel=kernel)
     ptx = nvrtc.compile(variant, "compute_80").image.decode()
-    assert f"{kernel}_param_0[{compiler.ARGUMENTS[kernel].size}]" in ptx
+    assert f"{kernel}_param_0[{_compiler.ARGUMENTS[kernel].size}]" in ptx
 
 
 def test_the_cache_holds_a_build_until_its_source_or_target_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("BITLATHE_CACHE", str(tmp_path))
-    variant, first, second = Variant("rescale"), *(Compiler(libraries.nvrtc()) for _ in "12")
+    variant, first, second = Variant("rescale"), *(Compiler(_libraries.nvrtc()) for _ in "12")
     image = first.image(variant, "sm_90")
     monkeypatch.setattr(second, "compile", None)
     assert second.image(variant, "sm_90") == image
     assert first.image(variant, "sm_80") != image
 
-    monkeypatch.setitem(compiler.sources(), "ptx.cuh", "#error the source has changed")
+    monkeypatch.setitem(_compiler.sources(), "ptx.cuh", "#error the source has changed")
     with pytest.raises(RuntimeError, match=r"(?s)NVRTC_ERROR_COMPILATION.*the source has changed"):
         first.image(variant, "sm_90")

@@ -4,11 +4,11 @@ import zlib
 
 import pytest
 import torch
-from cuda.machine import HAS_GPU, MODELS
+from cuda.stand_in.machine import HAS_GPU, MODELS
 
 from bitlathe_core.contract import ScaledMatmulCall
 from bitlathe_core.testing import Conformance
-from bitlathe_cuda.backend import CudaBackend
+from bitlathe_cuda._backend import CudaBackend
 
 
 class TestCuda(Conformance):

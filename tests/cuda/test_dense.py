@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cuda import cases
-from cuda.fake_cublaslt import DEFAULT, OUTER
+from cuda.stand_in.cublaslt import DEFAULT, OUTER
 
 CPU = torch.device("cpu")
 E5M2 = torch.float8_e5m2

@@ -1,9 +1,10 @@
 """Each kernel is broken on purpose, to show that the suite and the shim would notice."""
 
 import pytest
-from cuda import cases, host
+from cuda import cases
+from cuda.stand_in import host
 
-from bitlathe_cuda.compiler import sources
+from bitlathe_cuda._compiler import sources
 
 LONG = cases.linear(shape=(16, 8192))  # so that each warp goes round its ring
 

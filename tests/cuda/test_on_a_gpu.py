@@ -10,7 +10,7 @@ from cuda import cases
 
 import bitlathe
 from bitlathe_core.testing import Conformance
-from bitlathe_cuda.backend import CudaBackend
+from bitlathe_cuda._backend import CudaBackend
 
 
 @pytest.mark.parametrize("index", range(torch.cuda.device_count()))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cuda.machine import HAS_GPU
+from cuda.stand_in.machine import HAS_GPU
 
 import bitlathe
 from bitlathe import _choice, _registry

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cuda import cases
-from cuda.fake_driver import Model, stream_of
+from cuda.stand_in.driver import Model, stream_of
 
-from bitlathe_cuda import peaks, runtime
+from bitlathe_cuda import _peaks, _runtime
 
 EVERY_KIND = [
     *(cases.linear(), cases.linear(129), cases.dequantize(), cases.embedding()),
@@ -71,7 +71,7 @@ def test_threads_share_kernels_and_plans(machine):
 
 
 def test_plans_are_reused_and_bounded(machine, monkeypatch):
-    monkeypatch.setattr(runtime, "PLANS_KEPT", 4)
+    monkeypatch.setattr(_runtime, "PLANS_KEPT", 4)
     made, cpu = machine(), torch.device("cpu")
     first = cases.matmul((1, 8, 8))
     kernel = made.backend.select(first.call(cpu))
@@ -94,10 +94,10 @@ def test_a_failed_launch_raises_and_restores_the_context(machine):
 
 
 def test_the_peaks_are_measured_on_real_work(machine, monkeypatch):
-    monkeypatch.setattr(peaks, "READ_BYTES", 1024)
-    monkeypatch.setattr(peaks, "PRODUCT_SIZE", 16)
+    monkeypatch.setattr(_peaks, "READ_BYTES", 1024)
+    monkeypatch.setattr(_peaks, "PRODUCT_SIZE", 16)
     made = machine()
-    limits = peaks.measure(made.backend.runtime.gpu(0), torch.device("cpu"))
+    limits = _peaks.measure(made.backend.runtime.gpu(0), torch.device("cpu"))
     assert set(limits) == {"bytes_per_second", "multiply_adds_per_second"}
     assert {product.d.rows for product in made.cublaslt.products} == {16}
     assert min(limits.values()) > 0

@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 from cuda import cases
-from cuda.machine import MODELS
+from cuda.stand_in.machine import MODELS
 
 from bitlathe_core.contract import EmbeddingCall, LinearCall
 from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
-from bitlathe_cuda import kernels, launches, layout
+from bitlathe_cuda import _kernels, _launches, _layout
 
 CPU = torch.device("cpu")
 INFO = WeightInfo(2, 16, 8, 16, torch.float32)
@@ -17,14 +17,14 @@ INFO = WeightInfo(2, 16, 8, 16, torch.float32)
 
 def counting_weight():
     codes = torch.arange(32, dtype=torch.uint8).view(2, 16)
-    return layout.FRAGMENTS.pack(StoredWeight(codes, torch.ones(2, 1), torch.zeros(2, 1)), INFO)
+    return _layout.FRAGMENTS.pack(StoredWeight(codes, torch.ones(2, 1), torch.zeros(2, 1)), INFO)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("inputs", ["lossless", "range", "non-finite", "gaussian"])
 @pytest.mark.parametrize("exact", [False, True])
 def test_many_rows_go_in_bounded_slabs(machine, monkeypatch, dtype, inputs, exact):
-    monkeypatch.setattr(kernels, "SLAB_BYTES", 128 * 131 * dtype.itemsize)
+    monkeypatch.setattr(_kernels, "SLAB_BYTES", 128 * 131 * dtype.itemsize)
     made, options = machine(), {"dtype": dtype, "inputs": inputs, "exact": exact}
     made.check(cases.linear(129, (300, 131), bias=inputs != "range", **options))
     assert [product.d.rows for product in made.cublaslt.products] == [128, 128, 44]
@@ -44,7 +44,7 @@ def test_each_warp_of_an_h100s_block_goes_round_its_ring(machine, rows, backward
     made.driver.backwards = backwards
     made.check(cases.linear(rows, (64, 6208), inputs="gaussian"))
     large = cases.linear(rows, (8192, 8192)).call(CPU)
-    assert made.driver.launches[0].variant == launches.fused(large, 132, 227 << 10).variant
+    assert made.driver.launches[0].variant == _launches.fused(large, 132, 227 << 10).variant
 
 
 def test_every_launch_fits_its_gpu():
@@ -54,7 +54,7 @@ def test_every_launch_fits_its_gpu():
     limits = {model.shared_bytes for model in MODELS.values()}
     inputs = [(torch.float16, False), (torch.float32, False), (torch.float32, True)]
     for info, limit, (dtype, exact), rows in itertools.product(infos, limits, inputs, (1, 9, 128)):
-        launch = launches.fused(LinearCall(CPU, dtype, rows, info, exact), 108, limit)
+        launch = _launches.fused(LinearCall(CPU, dtype, rows, info, exact), 108, limit)
         assert 1 <= launch.warps <= launch.variant.max_warps
         assert 2 <= launch.variant.stages <= 4
         assert launch.warps * launch.warp_bytes <= limit
@@ -62,7 +62,7 @@ def test_every_launch_fits_its_gpu():
 
 
 def test_laying_out_in_slabs(machine, monkeypatch):
-    monkeypatch.setattr(layout, "SLAB_CODES", 1)
+    monkeypatch.setattr(_layout, "SLAB_CODES", 1)
     machine().check(cases.dequantize((150, 100)))
 
 

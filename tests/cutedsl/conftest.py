@@ -1,8 +1,8 @@
 import pytest
 from cutedsl.helpers import ON_GPU
-from cutedsl.stand_in import StandIn
+from cutedsl.stand_in.gpu import StandIn
 
-from bitlathe_cutedsl.backend import CutedslBackend
+from bitlathe_cutedsl._backend import CutedslBackend
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from cutedsl.helpers import DEVICE, linear_call
 import bitlathe
 from bitlathe_core.contract import Kernel, Refusal
 from bitlathe_core.errors import BackendAbsent
-from bitlathe_cutedsl import compiler, runtime
+from bitlathe_cutedsl import _compiler, _runtime
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_misaligned_codes(backend):
 
 
 def test_choosing_a_kernel_compiles_nothing(backend, monkeypatch):
-    monkeypatch.delattr(compiler, "launcher")
+    monkeypatch.delattr(_compiler, "launcher")
     assert isinstance(backend.select(linear_call()), Kernel)
 
 
@@ -74,7 +74,7 @@ def test_refuses_what_its_integers_cannot_count(backend, sizes):
 
 @pytest.mark.parametrize("capability", [(7, 5), (13, 0)])
 def test_refuses_a_gpu_that_it_cannot_compile_for(backend, monkeypatch, capability):
-    monkeypatch.setattr(runtime.torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(_runtime.torch.cuda, "get_device_capability", lambda device: capability)
     answer = backend.select(linear_call())
     assert isinstance(answer, Refusal)
     assert answer.reason.startswith("compute capability {}.{}; it compiles for".format(*capability))
@@ -83,7 +83,7 @@ def test_refuses_a_gpu_that_it_cannot_compile_for(backend, monkeypatch, capabili
 
 
 def test_is_absent_without_a_gpu(backend, monkeypatch):
-    monkeypatch.setattr(runtime.torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(_runtime.torch.cuda, "is_available", lambda: False)
     with pytest.raises(BackendAbsent, match="no cuda device"):
         backend.probe()
 

@@ -9,9 +9,9 @@ import pytest
 from cutedsl.helpers import in_new_process
 from elftools.elf.elffile import ELFFile
 
-from bitlathe_cutedsl import compiler
-from bitlathe_cutedsl.runtime import TARGETS
-from bitlathe_cutedsl.variant import ROW_TILES, SPANS, Variant
+from bitlathe_cutedsl import _compiler
+from bitlathe_cutedsl._runtime import TARGETS
+from bitlathe_cutedsl._variant import ROW_TILES, SPANS, Variant
 
 FRAME_SIZE, REGISTER_COUNT = 0x11, 0x2F
 SMALL = Variant(2, 1, 1, "float16", "float16")
@@ -47,7 +47,7 @@ def attributes(cubin):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_compiles_to_a_cubin_without_spills(variant, target):
-    cubin = cubin_in(compiler.object_file(variant, target))
+    cubin = cubin_in(_compiler.object_file(variant, target))
     # Newer cubins have the target one byte higher in their flags.
     assert int(target[3:]) in (cubin["e_flags"] & 0xFF, cubin["e_flags"] >> 8 & 0xFF)
     found = attributes(cubin)
@@ -67,46 +67,46 @@ def compilations(monkeypatch, tmp_path):
         return real(launcher, variant, *arguments, options=options)
 
     monkeypatch.setattr(cute, "compile", counting)
-    monkeypatch.setattr(compiler, "_loaded", {})
+    monkeypatch.setattr(_compiler, "_loaded", {})
     monkeypatch.setenv("BITLATHE_CACHE", str(tmp_path / "a cache"))
     return seen
 
 
 def test_threads_share_one_compilation(compilations):
     with ThreadPoolExecutor(4) as pool:
-        launchers = list(pool.map(compiler.launcher, [SMALL] * 4, ["sm_90"] * 4))
+        launchers = list(pool.map(_compiler.launcher, [SMALL] * 4, ["sm_90"] * 4))
     assert compilations == [SMALL]
     assert all(launcher is launchers[0] for launcher in launchers)
 
 
 def test_a_damaged_file_is_compiled_again(compilations):
-    file = compiler.object_file(SMALL, "sm_90")
+    file = _compiler.object_file(SMALL, "sm_90")
     file.write_bytes(file.read_bytes()[:100])
-    assert callable(compiler.launcher(SMALL, "sm_90"))
+    assert callable(_compiler.launcher(SMALL, "sm_90"))
     assert compilations == [SMALL, SMALL]
 
 
 def test_works_where_the_cache_cannot_be_written(compilations, tmp_path):
     (tmp_path / "a cache").write_text("a file, in the folder's place")
-    assert callable(compiler.launcher(SMALL, "sm_90"))
+    assert callable(_compiler.launcher(SMALL, "sm_90"))
 
 
 @pytest.mark.parametrize("fact", ["require_package", "_processor"])
 def test_another_version_or_processor_has_its_own_files(monkeypatch, fact):
-    before = compiler._fingerprint()
-    monkeypatch.setattr(compiler, fact, lambda *arguments: "another")
-    assert compiler._fingerprint.__wrapped__() != before
+    before = _compiler._fingerprint()
+    monkeypatch.setattr(_compiler, fact, lambda *arguments: "another")
+    assert _compiler._fingerprint.__wrapped__() != before
 
 
 def test_another_process_loads_the_file_with_the_real_runtime():
-    compiler.object_file(SMALL, "sm_90")
+    _compiler.object_file(SMALL, "sm_90")
     code = f"""
         import sys
-        from bitlathe_cutedsl import compiler
-        from bitlathe_cutedsl.variant import Variant
+        from bitlathe_cutedsl import _compiler
+        from bitlathe_cutedsl._variant import Variant
 
-        launcher = compiler.launcher({SMALL!r}, "sm_90")
-        assert "bitlathe_cutedsl.device" not in sys.modules
+        launcher = _compiler.launcher({SMALL!r}, "sm_90")
+        assert "bitlathe_cutedsl._device" not in sys.modules
         try:
             launcher()
         except TypeError as error:

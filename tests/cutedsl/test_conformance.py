@@ -2,7 +2,7 @@ import torch
 from cutedsl.helpers import DEVICE
 
 from bitlathe_core.testing import Conformance
-from bitlathe_cutedsl.variant import ROW_TILES, SPANS, Variant
+from bitlathe_cutedsl._variant import ROW_TILES, SPANS, Variant
 
 
 def variant_of(case):

@@ -194,9 +194,9 @@ def test_asking_imports_no_dsl_and_loads_no_driver():
         from pathlib import Path
         before = "libcuda.so" in Path("/proc/self/maps").read_text()
         of_torch = set(sys.modules) & {"cuda.bindings"}  # torch imports it if it can
-        import bitlathe_cutedsl, bitlathe_cutedsl.backend
+        import bitlathe_cutedsl, bitlathe_cutedsl._backend
 
-        bitlathe_cutedsl.backend.CutedslBackend()
+        bitlathe_cutedsl._backend.CutedslBackend()
         assert bitlathe_cutedsl.runtime_available() == (torch.version.cuda is not None)
         torch.backends.cuda.is_built = lambda: True
         assert bitlathe_cutedsl.runtime_version() is not None

@@ -7,14 +7,14 @@ from cutedsl.helpers import DEVICE
 
 import bitlathe
 import bitlathe_cutedsl
-from bitlathe_cutedsl import runtime
+from bitlathe_cutedsl import _runtime
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    real, seen = runtime.launch, []
+    real, seen = _runtime.launch, []
     with bitlathe.enable_overrides("cutedsl"):
-        monkeypatch.setattr(runtime, "launch", lambda *call: seen.append(real(*call)))
+        monkeypatch.setattr(_runtime, "launch", lambda *call: seen.append(real(*call)))
         yield seen
 
 

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from cutedsl.ptx import Kernel
-from cutedsl.ptx_arithmetic import Fault
+from cutedsl.stand_in.ptx import Kernel
+from cutedsl.stand_in.ptx_arithmetic import Fault
 
-from bitlathe_cutedsl.variant import Variant
+from bitlathe_cutedsl._variant import Variant
 
 K = 2048
 
@@ -16,7 +16,7 @@ K = 2048
 def text(tmp_path_factory):
     from cutlass.base_dsl.compiler import CompileCallable
 
-    from bitlathe_cutedsl.device.linear import specialize
+    from bitlathe_cutedsl._device.linear import specialize
 
     folder = tmp_path_factory.mktemp("ptx")
     options = f"--gpu-arch sm_90 --keep-ptx --dump-dir {folder}"

@@ -4,8 +4,8 @@ import pytest
 import torch
 from mps.machine import ON_MAC
 
-from bitlathe_mps import runtime
-from bitlathe_mps.backend import MpsBackend
+from bitlathe_mps import _runtime
+from bitlathe_mps._backend import MpsBackend
 
 # These test the stand-in itself, or run shaders that are broken on purpose.
 collect_ignore = ["test_stand_in.py", "test_broken_shaders.py"] if ON_MAC else []
@@ -16,10 +16,10 @@ def metal():
     """Off a Mac, gives the backend a GPU that takes CPU tensors. `cpu` stays the default there."""
     with pytest.MonkeyPatch.context() as patch:
         if not ON_MAC:
-            from mps.metal.library import ShaderLibrary
+            from mps.stand_in.library import ShaderLibrary
 
             patch.setattr(torch._C, "_mps_compileShader", ShaderLibrary, raising=False)
-            patch.setattr(MpsBackend, "gpu", runtime.Gpu("the host shim", 8, "none", True))
+            patch.setattr(MpsBackend, "gpu", _runtime.Gpu("the host shim", 8, "none", True))
             patch.setattr(MpsBackend, "devices", ("cpu",))
         yield
 

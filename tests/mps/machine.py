@@ -1,4 +1,4 @@
-"""Where the tests run: on a Mac's own GPU, or anywhere else on the stand-in in metal/."""
+"""Where the tests run: on a Mac's own GPU, or anywhere else on the stand-in in stand_in/."""
 
 import sys
 

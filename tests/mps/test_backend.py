@@ -13,7 +13,7 @@ import bitlathe
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall
 from bitlathe_core.errors import BackendAbsent
 from bitlathe_core.format import WeightInfo
-from bitlathe_mps import kernels, runtime
+from bitlathe_mps import _kernels, _runtime
 
 
 def weight_and_values(n, k, bits=4):
@@ -115,7 +115,7 @@ def test_a_call_is_one_allocation_and_one_launch(backend, monkeypatch):
     def launch(*arguments, **_):
         events.append({tensor.device.type for tensor in arguments[:-1]})
 
-    monkeypatch.setattr(kernels, "compiled", lambda *_: launch)
+    monkeypatch.setattr(_kernels, "compiled", lambda *_: launch)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: events.append("synchronize"))
     info, meta = WeightInfo(8, 64, 4, 64, torch.float32), torch.device("meta")
     x, scales = torch.empty(1, 64, device=meta), torch.empty(8, 1, device=meta)
@@ -129,7 +129,7 @@ def test_a_call_is_one_allocation_and_one_launch(backend, monkeypatch):
 
 def test_a_failure_to_compile_names_the_way_out():
     with pytest.raises(bitlathe.BitlatheError, match=r"(?s)BITLATHE_DISABLE=mps.*kBits"):
-        runtime.compiled("vector.metal", "#include <metal_stdlib>\n", "multiply")
+        _runtime.compiled("vector.metal", "#include <metal_stdlib>\n", "multiply")
 
 
 @pytest.fixture
@@ -159,7 +159,7 @@ def pretend(monkeypatch):
 def test_it_says_why_it_is_absent(pretend, machine, reason):
     pretend(**machine)
     with pytest.raises(BackendAbsent, match=reason):
-        runtime.find_gpu()
+        _runtime.find_gpu()
 
 
 def test_an_old_macos_refuses_only_bfloat16(pretend, backend):
@@ -168,7 +168,7 @@ def test_an_old_macos_refuses_only_bfloat16(pretend, backend):
         return backend.select(LinearCall(torch.device(DEVICE), dtype, 1, info, False))
 
     pretend(macos=(13, 6))
-    backend.gpu = runtime.find_gpu()
+    backend.gpu = _runtime.find_gpu()
     assert "bfloat16 on macOS 13.6" in select(torch.bfloat16, torch.float16).reason
     assert "bfloat16 on macOS 13.6" in select(torch.float16, torch.bfloat16).reason
     assert isinstance(select(torch.float16, torch.float16), Kernel)

@@ -4,13 +4,13 @@ import re
 
 import pytest
 import torch
-from mps.metal.library import MetalKernel
+from mps.stand_in.library import MetalKernel
 from simt.program import KernelError
 
 from bitlathe_core.errors import BitlatheError
 from bitlathe_core.testing import Conformance
 from bitlathe_core.testing._weight_cases import DequantizeCase, EmbeddingCase, LinearCase
-from bitlathe_mps import runtime
+from bitlathe_mps import _runtime
 
 WEIGHT = 3, 48, (17, 600), torch.float32, torch.float16
 FEW, MANY = (LinearCase(*WEIGHT, rows, True, True, "lossless") for rows in (5, 17))
@@ -20,13 +20,13 @@ WRONG, OVERRUN = (AssertionError, "is wrong in"), (KernelError, "heap-buffer-ove
 @pytest.fixture
 def sabotage(monkeypatch):
     def sabotage(pattern, replacement):
-        read = runtime.read
-        monkeypatch.setattr(runtime, "read", lambda name: re.sub(pattern, replacement, read(name)))
+        read = _runtime.read
+        monkeypatch.setattr(_runtime, "read", lambda name: re.sub(pattern, replacement, read(name)))
 
-    runtime.compiled.cache_clear()
-    monkeypatch.setattr(runtime, "_library", runtime._library.__wrapped__)
+    _runtime.compiled.cache_clear()
+    monkeypatch.setattr(_runtime, "_library", _runtime._library.__wrapped__)
     yield sabotage
-    runtime.compiled.cache_clear()
+    _runtime.compiled.cache_clear()
 
 
 @pytest.mark.parametrize(

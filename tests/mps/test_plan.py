@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bitlathe_core.contract import LinearCall
 from bitlathe_core.format import WeightInfo
 from bitlathe_core.testing import Conformance
-from bitlathe_mps.runtime import native, native_dtype
+from bitlathe_mps._runtime import native, native_dtype
 
 
 def plan(rows, n, k, cores=10):

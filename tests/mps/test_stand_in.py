@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from mps.metal.library import MetalError
+from mps.stand_in.library import MetalError
 from simt.program import KernelError
 
 SOURCE = """

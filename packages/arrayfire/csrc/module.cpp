@@ -192,8 +192,7 @@ void translate(const std::exception_ptr& pointer, void*) {
   try {
     std::rethrow_exception(pointer);
   } catch (const Error& error) {
-    const nb::object type =
-        nb::module_::import_("bitlathe_arrayfire.errors").attr("ArrayFireError");
+    const nb::object type = nb::module_::import_("bitlathe_arrayfire").attr("ArrayFireError");
     const auto message = nb::bytes(error.what()).attr("decode")("utf-8", "replace").attr("strip")();
     PyErr_SetObject(type.ptr(), type(message, error.code).ptr());
   }

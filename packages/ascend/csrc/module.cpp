@@ -1,5 +1,5 @@
 // The Python module. It queues kernels on a stream, and turns ACL's errors into exceptions. Tensors
-// arrive as addresses; kernels.py and mul.py check them first.
+// arrive as addresses; _kernels.py and _mul.py check them first.
 #include <bitlathe/function_table.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>

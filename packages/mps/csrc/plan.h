@@ -25,7 +25,7 @@ struct Weight {
 
 struct Launch {
   std::string name;     // for `explain`
-  std::string shader;   // its file in shaders/
+  std::string shader;   // its file in _device/
   std::string prelude;  // the types and constants that specialise it
   // `Sizes` in weight.metal, but for `has_bias`, which only the call itself knows.
   std::array<int64_t, 6> sizes;

@@ -10,6 +10,6 @@ def is_available() -> bool:
 
 def error_message() -> str:
     """Everything that keeps the backend from running, with the fixes. Empty if nothing does."""
-    from bitlathe_cuda.runtime import problems
+    from bitlathe_cuda._runtime import problems
 
     return "\n".join(map(str, problems()))

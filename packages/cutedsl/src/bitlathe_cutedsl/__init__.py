@@ -1,6 +1,6 @@
 """bitlathe's backend for NVIDIA's CuTe DSL, and the gate for your own kernels in it."""
 
-from bitlathe_cutedsl.gate import GATE as _GATE
+from bitlathe_cutedsl._gate import GATE as _GATE
 
 __all__ = [
     "deregister_op_overrides",

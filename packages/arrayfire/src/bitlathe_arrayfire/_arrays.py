@@ -1,0 +1,55 @@
+"""The way from a CPU tensor to an ArrayFire array, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from bitlathe_arrayfire._runtime import Array, Device
+
+MAX_ELEMENTS = 2**31 - 1
+"""Of one array. ArrayFire's kernels index with `int`."""
+
+TYPES = {
+    torch.float32: 0,
+    torch.complex64: 1,
+    torch.float64: 2,
+    torch.complex128: 3,
+    torch.int32: 5,
+    torch.uint32: 6,
+    torch.uint8: 7,
+    torch.int64: 8,
+    torch.uint64: 9,
+    torch.int16: 10,
+    torch.uint16: 11,
+}
+"""Each one's `af_dtype`."""
+
+
+def _dims(shape: Sequence[int]) -> tuple[int, ...]:
+    """ArrayFire is column-major, so the same memory has the dimensions in reverse."""
+    return (*reversed(shape), 1, 1, 1, 1)[:4]
+
+
+def upload(device: Device, tensor: torch.Tensor) -> Array:
+    tensor = tensor.contiguous()
+    return device.api.upload(tensor.data_ptr(), _dims(tensor.shape), TYPES[tensor.dtype])
+
+
+def empty(device: Device, shape: Sequence[int], dtype: torch.dtype) -> Array:
+    return device.api.empty(_dims(shape), TYPES[dtype])
+
+
+def download(array: Array, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    array.download(tensor.data_ptr(), math.prod(shape), TYPES[dtype])
+    return tensor
+
+
+def constant(device: Device, key: Hashable, make: Callable[[], torch.Tensor]) -> Array:
+    """A small array that is uploaded once for each device."""
+    if key not in device.constants:
+        device.constants[key] = upload(device, make())
+    return device.constants[key]

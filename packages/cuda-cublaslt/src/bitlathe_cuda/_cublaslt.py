@@ -1,0 +1,108 @@
+"""Row-major products on cuBLASLt.
+
+cuBLASLt is column-major, and sees each of our matrices as its transpose. So it is asked for
+`out.T = b.T @ a.T`: its A is our b, and its bias, which runs down a column, runs along our row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitlathe_cuda._libraries import native
+
+ALIGNMENT = 16
+_WORKSPACE_ALIGNMENT = 256
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A dense tensor, or its copy with the same strides if it is a view that starts off a line."""
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def value_bits(dtype: torch.dtype) -> int:
+    return 4 if dtype == torch.float4_e2m1fn_x2 else 8 * dtype.itemsize
+
+
+class Product(NamedTuple):
+    """`out = activation(alpha * a @ b + bias)`, for a of [M, K] and b of [K, N]."""
+
+    m: int
+    n: int
+    k: int
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    a_transposed: bool = False
+    b_transposed: bool = True
+    batch: int = 1
+    out_pitch: int | None = None
+    """The length of a row, if `out` is some columns of a wider matrix."""
+    tf32: bool = False
+    bias_dtype: torch.dtype | None = None
+    activation: str | None = None
+    scaling: str | None = None
+    """One of "tensor", "row", "mxfp8" and "nvfp4"."""
+
+    def native(self) -> Any:
+        m, n, k, module = self.m, self.n, self.k, native()
+        compute = {torch.float64: "float64", torch.int8: "int32"}.get(self.a_dtype, "float32")
+        epilogue = "_".join(filter(None, ("bias" if self.bias_dtype else None, self.activation)))
+        return module.Product(
+            a=_matrix(self.b_dtype, *((n, k) if self.b_transposed else (k, n))),
+            b=_matrix(self.a_dtype, *((k, m) if self.a_transposed else (m, k))),
+            d=_matrix(self.out_dtype, m, n, self.out_pitch),
+            transpose_a=self.b_transposed,
+            transpose_b=self.a_transposed,
+            batch=self.batch,
+            compute=module.Compute["tf32" if self.tf32 else compute],
+            epilogue=module.Epilogue[epilogue or "none"],
+            bias=self.bias_dtype and _dtype(self.bias_dtype),
+            scaling=self.scaling and module.Scaling[self.scaling],
+        )
+
+
+def _dtype(dtype: torch.dtype) -> Any:
+    return native().Dtype[str(dtype).removeprefix("torch.")]
+
+
+def _matrix(dtype: torch.dtype, rows: int, columns: int, pitch: int | None = None) -> Any:
+    return native().Matrix(_dtype(dtype), columns, rows, pitch or columns, value_bits(dtype))
+
+
+class Plan:
+    """A product with its algorithm."""
+
+    def __init__(self, plan: Any, stream: Callable[[], int]) -> None:
+        self._run, self._stream = plan.run, stream
+        self._workspace_bytes: int = plan.workspace_bytes
+
+    def run(
+        self,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        bias: Tensor | None = None,
+        scales: tuple[Tensor, Tensor] | None = None,
+        alpha: float = 1.0,
+    ) -> None:
+        """`out` starts at a multiple of ALIGNMENT. The others are copied if they do not."""
+        a, b, bias = aligned(a), aligned(b), None if bias is None else aligned(bias)
+        scale_a, scale_b = map(aligned, scales) if scales else (None, None)
+        # torch's allocator keeps a pool for each stream and each graph, so a workspace that lasts
+        # for one call is shared with nothing that could run at the same time.
+        workspace, start = None, 0
+        if self._workspace_bytes:
+            size = self._workspace_bytes + _WORKSPACE_ALIGNMENT
+            workspace = out.new_empty(size, dtype=torch.uint8)
+            start = workspace.data_ptr()
+            start += -start % _WORKSPACE_ALIGNMENT
+        operands = map(address, (b, a, out, bias, scale_b, scale_a))
+        self._run(self._stream(), *operands, start, alpha)

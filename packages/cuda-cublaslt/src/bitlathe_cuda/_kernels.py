@@ -1,0 +1,127 @@
+"""Binds the calls on a quantized weight to kernels. Each is compiled when it first runs."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts, Refusal
+from bitlathe_cuda import _launches
+from bitlathe_cuda._compiler import ARGUMENTS, TYPES, Variant
+from bitlathe_cuda._cublaslt import ALIGNMENT, Product, address, aligned
+from bitlathe_cuda._layout import CHUNK, FRAGMENTS, PANEL, Extent
+from bitlathe_cuda._runtime import Gpu
+
+MAX_K = 1 << 24
+"""It keeps the offsets within a row well inside 32 bits."""
+MAX_COUNT = (1 << 31) - 1
+"""Of rows, outputs or blocks."""
+
+FUSED_ROWS = 128
+"""Dequantizing moves eight times a 4-bit weight's bytes. The fused kernel reads the weight once for
+each 32 rows, so it should still be ahead here."""
+SLAB_BYTES = 64 << 20
+"""The most of a weight that is held dequantized at once, unless one panel is more."""
+
+
+def linear(gpu: Gpu, call: LinearCall) -> Kernel | Refusal:
+    if call.rows > MAX_COUNT:
+        return Refusal(f"{call.rows} rows; it takes up to {MAX_COUNT}")
+    if call.rows > FUSED_ROWS and (kernel := _by_slabs(gpu, call)):
+        return kernel
+    return _fused(gpu, call)
+
+
+def _fused(gpu: Gpu, call: LinearCall) -> Kernel | Refusal:
+    variant, blocks, row_blocks, warps, warp_bytes = _launches.fused(
+        call, gpu.multiprocessors, gpu.shared_bytes
+    )
+    if blocks > MAX_COUNT:
+        return Refusal(f"so many outputs need {blocks} blocks; a grid holds {MAX_COUNT}")
+    n, k, device, extent = call.weight.n, call.weight.k, call.device, Extent(call.weight)
+    padding = -k % (ALIGNMENT // call.dtype.itemsize)
+    sizes = call.rows, k + padding, warp_bytes, row_blocks
+    grid = blocks, 32 * warps, warps * warp_bytes
+    pack = ARGUMENTS["linear"].pack
+
+    def run(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+        data = extent.checked(parts, device)
+        out = x.new_empty((*x.shape[:-1], n))
+        # Flattened first: with more dimensions, `pad` may answer in channels-last order.
+        x = torch.nn.functional.pad(x.view(-1, k), (0, padding)) if padding else aligned(x)
+        weight = extent.argument(data, 0, n)
+        arguments = pack(x.data_ptr(), address(bias), out.data_ptr(), *weight, *sizes)
+        gpu.function(variant).launch(gpu.stream(), *grid, arguments)
+        return out
+
+    exact = " exact" if variant.pieces > 1 else ""
+    return Kernel(f"fused {8 * variant.row_tiles}-row{exact}", run, FRAGMENTS)
+
+
+def _by_slabs(gpu: Gpu, call: LinearCall) -> Kernel | None:
+    """None if cuBLASLt has no algorithm for it."""
+    info, dtype, extent = call.weight, call.dtype, Extent(call.weight)
+    step = _launches.slab_rows(info, dtype, SLAB_BYTES)
+    tf32 = dtype == torch.float32 and not call.exact
+    whole = Product(call.rows, step, info.k, dtype, dtype, dtype, out_pitch=info.n, tf32=tf32)
+    wanted = {
+        (count, has_bias): gpu.plan(whole._replace(n=count, bias_dtype=dtype if has_bias else None))
+        for count in (step, info.n % step or step)
+        for has_bias in (False, True)
+    }
+    plans = {key: plan for key, plan in wanted.items() if plan}
+    if len(plans) < len(wanted):
+        return None
+    variant = _launches.dequantize(info, dtype)
+
+    def run(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+        data, x = extent.checked(parts, call.device), aligned(x)
+        out, slab = x.new_empty((*x.shape[:-1], info.n)), x.new_empty((step, info.k))
+        for start in range(0, info.n, step):
+            stop = min(start + step, info.n)
+            _dequantize_rows(gpu, variant, extent, data, start, stop, slab)
+            part = None if bias is None else bias[start:stop]
+            plans[stop - start, bias is not None].run(x, slab, out[..., start:stop], part)
+        return out
+
+    return Kernel(f"dequantize into cuBLASLt{' tf32' if tf32 else ''}", run, FRAGMENTS)
+
+
+def dequantize(gpu: Gpu, call: DequantizeCall) -> Kernel:
+    info, extent = call.weight, Extent(call.weight)
+    variant = _launches.dequantize(info, call.dtype)
+
+    def run(parts: Parts) -> Tensor:
+        data = extent.checked(parts, call.device)
+        out = data.new_empty((info.n, info.k), dtype=call.dtype)
+        _dequantize_rows(gpu, variant, extent, data, 0, info.n, out)
+        return out
+
+    return Kernel("dequantize", run, FRAGMENTS)
+
+
+def _dequantize_rows(
+    gpu: Gpu, variant: Variant, extent: Extent, data: Tensor, start: int, stop: int, out: Tensor
+) -> None:
+    blocks = -(-(stop - start) // PANEL) * extent.chunks
+    arguments = ARGUMENTS["dequantize"].pack(out.data_ptr(), *extent.argument(data, start, stop))
+    shared_bytes = PANEL * CHUNK * out.element_size()
+    gpu.function(variant).launch(gpu.stream(), blocks, 128, shared_bytes, arguments)
+
+
+def embedding(gpu: Gpu, call: EmbeddingCall) -> Kernel:
+    info, extent = call.weight, Extent(call.weight)
+    types = info.bits, TYPES[call.dtype], TYPES[info.scale_dtype], info.group_length
+
+    def run(indices: Tensor, parts: Parts) -> Tensor:
+        data, count = extent.checked(parts, call.device), len(indices)
+        out = data.new_empty((count, info.k), dtype=call.dtype)
+        weight = extent.argument(data, 0, info.n)
+        arguments = ARGUMENTS["embedding"].pack(
+            indices.data_ptr(), out.data_ptr(), *weight, count, *types
+        )
+        blocks = min(-(-out.numel() // 256), 32 * gpu.multiprocessors)
+        gpu.function(Variant("embedding")).launch(gpu.stream(), blocks, 256, 0, arguments)
+        return out
+
+    return Kernel("embedding", run, FRAGMENTS)

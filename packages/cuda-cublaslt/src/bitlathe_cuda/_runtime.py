@@ -1,0 +1,101 @@
+"""The loaded libraries, and what is kept for each GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from bitlathe_core import Library, LibraryNotFound
+from bitlathe_core.errors import BackendAbsent
+from bitlathe_cuda import _libraries
+from bitlathe_cuda._compiler import Compiler, Variant, target
+from bitlathe_cuda._cublaslt import Plan, Product
+from bitlathe_cuda._libraries import native
+
+MIN_CAPABILITY = 80
+PLANS_KEPT = 256
+
+
+def problems() -> Iterator[Exception]:
+    """What keeps the backend from running, from the cheapest check to the dearest."""
+    for check in (_check_gpus, _libraries.driver, _libraries.cublaslt, _libraries.nvrtc):
+        try:
+            check()
+        except (BackendAbsent, LibraryNotFound) as error:
+            yield error
+        except ImportError as error:  # of our own module, which each later check needs too
+            yield error
+            return
+
+
+def _check_gpus() -> None:
+    if not torch.version.cuda:
+        raise BackendAbsent(
+            f"torch {torch.__version__} was built without CUDA; install a CUDA 12 or 13 build"
+        )
+    if not torch.cuda.is_available():
+        raise BackendAbsent("torch sees no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    driver = native().Driver.bind(_libraries.driver())
+    devices = [native().Device(driver, ordinal) for ordinal in range(torch.cuda.device_count())]
+    best = max(map(_capability, devices))
+    if best < MIN_CAPABILITY:
+        raise BackendAbsent(lacks_capability(best, MIN_CAPABILITY))
+
+
+def _capability(device: Any) -> int:
+    return int(10 * device.major() + device.minor())
+
+
+def lacks_capability(present: int, needed: int) -> str:
+    return f"a GPU of compute capability {present / 10}; it needs {needed / 10} or later"
+
+
+class Runtime:
+    def __init__(self, driver: Library, cublaslt: Library, compiler: Compiler) -> None:
+        self.driver = native().Driver.bind(driver)
+        self.cublaslt = native().CublasLt.bind(cublaslt)
+        self.compiler = compiler
+        self._gpus: dict[int, Gpu] = {}
+        self._lock = threading.Lock()
+
+    def gpu(self, ordinal: int) -> Gpu:
+        with self._lock:
+            if ordinal not in self._gpus:
+                self._gpus[ordinal] = Gpu(self, ordinal)
+            return self._gpus[ordinal]
+
+
+class Gpu:
+    def __init__(self, runtime: Runtime, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._device = device = native().Device(runtime.driver, ordinal)
+        self._handle = native().Handle(runtime.cublaslt, device)
+        self._compiler = runtime.compiler
+        self.name: str = device.name()
+        self.capability = _capability(device)
+        """90 for 9.0."""
+        self.multiprocessors: int = device.multiprocessors()
+        self.shared_bytes: int = device.shared_bytes()
+        """The most that one block may have."""
+        self.target = target(self.capability, runtime.compiler.architectures)
+        self.cublaslt_version: int = runtime.cublaslt.version()
+        self.function: Callable[[Variant], Any] = cache(self._load)
+        self.plan: Callable[[Product], Plan | None] = lru_cache(PLANS_KEPT)(self._plan)
+
+    def stream(self) -> int:
+        """torch's current stream, without the microseconds that a Stream object costs."""
+        return torch._C._cuda_getCurrentRawStream(self.ordinal)
+
+    def _load(self, variant: Variant) -> Any:
+        assert self.target, "the backend refuses this GPU"
+        image = self._compiler.image(variant, self.target)
+        return native().Function(self._device, image, variant.kernel)
+
+    def _plan(self, product: Product) -> Plan | None:
+        workspace_limit = (32 if self.capability >= 90 else 4) << 20  # as NVIDIA recommends
+        plan = native().Plan(self._handle, product.native(), workspace_limit)
+        return Plan(plan, self.stream) if plan.found else None

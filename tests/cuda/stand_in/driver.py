@@ -1,0 +1,176 @@
+"""A stand-in for libcuda: it keeps contexts, streams and limits, and runs kernels on the shim."""
+
+import ctypes
+import json
+import re
+import struct
+import threading
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from typing import NamedTuple
+
+from cuda.stand_in.calls import StandIn, entry_point, require
+
+from bitlathe_cuda._compiler import ARGUMENTS, Variant
+
+INVALID_VALUE, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT = 1, 3, 101, 201
+NO_BINARY_FOR_GPU, INVALID_HANDLE, NOT_FOUND, LAUNCH_FAILED = 209, 400, 500, 719
+CAPTURE_UNSUPPORTED = 900
+RELAXED = 2
+
+
+class Model(NamedTuple):
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    ordinal: int
+    stream: int
+
+
+class FakeCompiler:
+    """Writes what was asked for in place of machine code. test_compile.py runs the real one."""
+
+    architectures = (75, 80, 86, 89, 90, 100, 120)
+
+    def image(self, variant, target):
+        return json.dumps([variant, target]).encode()
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts = []
+        self.capture_mode = 0
+
+
+def stream_of(ordinal, number=0):
+    return 0x1000 * (ordinal + 1) + number
+
+
+class FakeDriver(StandIn):
+    """A context is its device's ordinal plus one. A module and its function share an index."""
+
+    unexpected_status = LAUNCH_FAILED
+
+    def __init__(self, models, program, memory):
+        super().__init__()
+        self.models, self.program, self.memory = models, program, memory
+        self.thread = _Thread()
+        self.started = self.capturing = self.backwards = False
+        self.retained, self.modules, self.launches = set(), [], []
+
+    def current(self):
+        require(self.thread.contexts, INVALID_CONTEXT, "no context is current")
+        return self.thread.contexts[-1] - 1
+
+    def check_stream(self, stream):
+        require(stream & ~0xFFF == stream_of(self.current()), INVALID_HANDLE, "a foreign stream")
+
+    def check_may_allocate(self):
+        allowed = not self.capturing or self.thread.capture_mode == RELAXED
+        require(allowed, CAPTURE_UNSUPPORTED, "an unsafe call during graph capture")
+
+    @entry_point(c_uint)
+    def cuInit(self, flags):
+        require(flags == 0, INVALID_VALUE, "flags")
+        self.started = True
+
+    @entry_point(c_int, POINTER(c_char_p))
+    def cuGetErrorName(self, error, name):
+        self._name = f"{error}: {self.errors[-1]}".encode()
+        name[0] = self._name
+
+    @entry_point(POINTER(c_int), c_int)
+    def cuDeviceGet(self, device, ordinal):
+        require(self.started, NOT_INITIALIZED, "no cuInit")
+        require(0 <= ordinal < len(self.models), INVALID_DEVICE, "no such device")
+        device[0] = ordinal
+
+    @entry_point(c_void_p, c_int, c_int)
+    def cuDeviceGetName(self, name, size, device):
+        text = f"stand-in {device}\0".encode()[:size]
+        ctypes.memmove(name, text, len(text))
+
+    @entry_point(POINTER(c_int), c_int, c_int)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        capability, multiprocessors, shared_bytes = self.models[device]
+        known = {16: multiprocessors, 75: capability // 10, 76: capability % 10, 97: shared_bytes}
+        value[0] = known[attribute]
+
+    @entry_point(POINTER(c_void_p), c_int)
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        self.retained.add(device)
+        context[0] = device + 1
+
+    @entry_point(POINTER(c_void_p))
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.thread.contexts[-1] if self.thread.contexts else None
+
+    @entry_point(c_void_p)
+    def cuCtxPushCurrent_v2(self, context):
+        require(context - 1 in self.retained, INVALID_CONTEXT, "not a context")
+        self.thread.contexts.append(context)
+
+    @entry_point(POINTER(c_void_p))
+    def cuCtxPopCurrent_v2(self, context):
+        context[0] = self.thread.contexts.pop()
+
+    @entry_point(POINTER(c_int))
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.thread.capture_mode = self.thread.capture_mode, mode[0]
+
+    @entry_point(POINTER(c_void_p), c_char_p)
+    def cuModuleLoadData(self, module, image):
+        self.check_may_allocate()
+        fields, target = json.loads(image)
+        kind, built = target.split("_")
+        capability = self.models[self.current()].capability
+        runs = int(built) <= capability and (
+            kind == "compute" or int(built) // 10 == capability // 10
+        )
+        require(runs, NO_BINARY_FOR_GPU, f"{target} on {capability}")
+        loaded = {"variant": Variant(*fields), "ordinal": self.current(), "shared": 48 << 10}
+        self.modules.append(loaded)
+        module[0] = next(i for i, it in enumerate(self.modules, 1) if it is loaded)
+
+    @entry_point(POINTER(c_void_p), c_void_p, c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        require(name.decode() == self.modules[module - 1]["variant"].kernel, NOT_FOUND, name)
+        function[0] = module
+
+    @entry_point(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        most = self.models[self.current()].shared_bytes
+        require(attribute == 8 and value <= most, INVALID_VALUE, "too much shared memory")
+        self.modules[function - 1]["shared"] = value
+
+    @entry_point(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        variant, ordinal, most_shared = self.modules[function - 1].values()
+        require(ordinal == self.current(), INVALID_HANDLE, "a function of another context")
+        self.check_stream(stream)
+        most_threads = {"linear": 32 * variant.max_warps, "dequantize": 128}.get(
+            variant.kernel, 1024
+        )
+        require(0 < gx < 2**31 and 0 < gy < 2**16 and 0 < gz < 2**16, INVALID_VALUE, "the grid")
+        require(0 < bx * by * bz <= most_threads, INVALID_VALUE, "the block")
+        require(shared <= most_shared and not extra, INVALID_VALUE, "shared memory")
+        self.launches.append(Launch(variant, ordinal, stream))
+        self.program.launch(
+            variant.kernel,
+            grid=(gx, gy, gz),
+            block=(bx, by, bz),
+            arguments=[tuple(map(c_int, variant[1:])), self._struct(variant.kernel, parameters[0])],
+            shared_bytes=shared,
+            backwards=self.backwards,
+        )
+
+    def _struct(self, kernel, address):
+        """The kernel's struct, with a tensor for each pointer. The pointers come first."""
+        layout = ARGUMENTS[kernel]
+        data = ctypes.string_at(address, layout.size)
+        count = sum(int(repeat or 1) for repeat in re.findall(r"(\d*)P", layout.format))
+        pointers = struct.unpack_from(f"{count}P", data)
+        return (*(self.memory.bytes_from(it) if it else None for it in pointers), data[8 * count :])

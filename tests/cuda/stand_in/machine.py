@@ -1,0 +1,45 @@
+"""The shipped backend on stand-in GPUs. Its tensors are on the CPU."""
+
+import torch
+from cuda.stand_in.calls import Memory
+from cuda.stand_in.cublaslt import FakeCublasLt
+from cuda.stand_in.driver import FakeCompiler, FakeDriver, Model, stream_of
+
+from bitlathe_core.testing import Conformance
+from bitlathe_cuda import _libraries
+from bitlathe_cuda._backend import CudaBackend
+from bitlathe_cuda._runtime import Runtime
+
+HAS_GPU = torch.cuda.is_available()
+
+# Real limits, but mostly so few multiprocessors that small weights get the blocks of large ones.
+MODELS = {
+    80: Model(80, 3, 163 << 10),
+    86: Model(86, 1, 99 << 10),
+    89: Model(89, 2, 99 << 10),
+    90: Model(90, 1, 227 << 10),
+    100: Model(100, 148, 227 << 10),
+    120: Model(120, 5, 99 << 10),
+}
+
+
+class Machine:
+    def __init__(self, monkeypatch, program, models):
+        memory = Memory()
+        self.driver = FakeDriver(models, program, memory)
+        self.cublaslt = FakeCublasLt(_libraries.cublaslt(), self.driver)
+        self.backend = CudaBackend()
+        self.backend.runtime = Runtime(self.driver, self.cublaslt, FakeCompiler())
+        self.current_device = self.current_stream = 0
+
+        def stream(ordinal):
+            return stream_of(ordinal, self.current_stream)
+
+        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: memory.data_ptr(tensor))
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", stream, raising=False)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: self.current_device)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(models))
+
+    def check(self, case):
+        """Runs a case of the conformance suite, which may not be refused."""
+        Conformance().test_case(self.backend, case)
