@@ -83,7 +83,7 @@ def test_a_tied_head_is_stored_once(tmp_path, model):
 def test_options_of_load(folder, model):
     loaded = bitlathe.load(str(folder), dtype=torch.bfloat16, exact=True)
     assert {p.dtype for p in loaded.parameters()} == {torch.bfloat16}
-    assert loaded.lm_head.weight.exact
+    assert "exact=True" in repr(loaded.lm_head)
     assert torch.equal(loaded.lm_head.weight.scales, model.lm_head.weight.scales)
     assert all(p.is_meta for p in bitlathe.load(folder, device="meta").parameters())
     with pytest.raises(ValueError, match="cannot use the device 'cuda:99'"):

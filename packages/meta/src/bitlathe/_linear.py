@@ -72,9 +72,9 @@ def _checked(
     check_flag("linear", "exact", exact)
     if isinstance(w, Tensor) and hasattr(w, "quantized"):
         layer_weight: Any = w
-        if layer_weight.transposed:
+        if layer_weight._transposed:
             raise ValueError("linear: w must have shape [N, K], got a [K, N] weight; pass its .T")
-        w, exact = layer_weight.quantized, exact or layer_weight.exact
+        w, exact = layer_weight.quantized, exact or layer_weight._exact
     if not isinstance(w, QuantizedWeight):
         raise TypeError(
             "linear: w must be a QuantizedWeight or a quantized layer's weight, got "

@@ -87,8 +87,8 @@ def quantize(
     converted: dict[str, int] = {}
     for target, weight in zip(plan.targets, weights, strict=True):
         dtype = target.slots[0].tensor.dtype
-        tensor = QuantizedTensor.wrap(weight, dtype, transposed=target.transposed, exact=exact)
-        changes += [(slot, tensor.as_parameter()) for slot in target.slots]
+        tensor = QuantizedTensor._wrap(weight, dtype, transposed=target.transposed, exact=exact)
+        changes += [(slot, tensor._as_parameter()) for slot in target.slots]
         converted |= {slot.name: weight.bits for slot in target.slots}
     with replacing(changes) as undo:
         tell_transformers(model, settings, undo)

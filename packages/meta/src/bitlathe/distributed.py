@@ -107,7 +107,7 @@ class _Style(ParallelStyle):
             header, tensors = cut(name, Header.of(weight), to_tensors(name, weight), shard)
             part = from_tensors(name, header, tensors, tensors.__getitem__)
             part = part.to(device_mesh.device_type)
-        module.weight = weight.like(part).as_parameter()
+        module.weight = weight._like(part)._as_parameter()
         if module.bias is not None:
             bias = module.bias if self._dim else module.bias[shard.start : shard.stop]
             device = "meta" if bias.is_meta else device_mesh.device_type
@@ -160,5 +160,5 @@ def load(
     for slot in slots(model):
         if isinstance(tensor := slot.tensor, QuantizedTensor) and tensor.is_meta:
             shard = getattr(slot.module, "_shard", None)
-            become(tensor, tensor.like(checkpoint.weight(names[slot.key], loader.device, shard)))
+            become(tensor, tensor._like(checkpoint.weight(names[slot.key], loader.device, shard)))
     return model

@@ -159,9 +159,7 @@ class Loader:
             weight = (
                 header.on_meta() if weights_on_meta else self.checkpoint.weight(name, self.device)
             )
-            tensor = header.wrap(weight, self.dtype)
-            tensor.exact = self.exact
-            return tensor.as_parameter()
+            return header.wrap(weight, self.dtype, self.exact)._as_parameter()
         stored = self.checkpoint.tensor(name)
         with torch.inference_mode(False):
             dtype = self.dtype if stored.is_floating_point() else None

@@ -1,4 +1,4 @@
-"""`bitlathe bench`"""
+"""`bitlathe bench`. Its hidden options are for tuning kernels, and are no promise."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,17 +21,20 @@ def bench(
         Option(help="all, none, or some of llama.cpp,ik_llama.cpp,onnxruntime,mlx,cublas,torch."),
     ] = "all",
     llama_cpp: Annotated[
-        Path | None, Option(help="A folder of ggml libraries, in place of llama-cpp-python's.")
+        Path | None,
+        Option(hidden=True, help="A folder of ggml libraries, in place of llama-cpp-python's."),
     ] = None,
     ik_llama_cpp: Annotated[
-        Path | None, Option(help="The libggml library of an ik_llama.cpp build.")
+        Path | None, Option(hidden=True, help="The libggml library of an ik_llama.cpp build.")
     ] = None,
     seconds: Annotated[
         float, Option(help="Time for each kernel in each race; at least 3 rounds are run.")
     ] = 0.3,
     working_set: Annotated[
         int | None,
-        Option(min=1, help="MiB of weights for each kernel; by default 4 times the caches."),
+        Option(
+            hidden=True, min=1, help="MiB of weights per kernel; by default 4 times the caches."
+        ),
     ] = None,
     json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     save: Annotated[Path | None, Option(help="Also write the JSON to this file.")] = None,

@@ -18,7 +18,7 @@ from bitlathe._formats.entry import Entry, Foreign, join
 from bitlathe._models import is_pretrained
 from bitlathe._plan import slots
 from bitlathe._shards import Shard, cut
-from bitlathe._weight import FORMAT_VERSION, QuantizedWeight
+from bitlathe._weight import QuantizedWeight
 from bitlathe.nn._layers import float_class, is_conv1d
 from bitlathe.nn._state import SUFFIXES, Header, from_tensors
 from bitlathe.nn._tensor import DTYPES
@@ -58,10 +58,8 @@ class Placed(Checkpoint):
             is_flipped = name in self.transposed and bool(entry.kind or entry.expansion)
             self.shapes[name] = entry.shape[::-1] if is_flipped else entry.shape
             if entry.kind is not None:
-                *experts, n, k = entry.shape
-                held = DTYPES.index(self.dtypes[name]) if self.dtypes.get(name) in DTYPES else 0
-                sizes = entry.kind.bits, entry.kind.group_size or 0, n, k, sum(experts)
-                self.headers[name] = Header(FORMAT_VERSION, *sizes, int(is_flipped), held)
+                held = self.dtypes[name] if self.dtypes.get(name) in DTYPES else torch.float32
+                self.headers[name] = Header.make(entry.shape, *entry.kind, is_flipped, held)
 
     def warn_of_floats(self) -> None:
         """Says what it costs that some quantized tensors cannot stay so."""

@@ -71,11 +71,11 @@ def eager(
 def _linear(
     cls: type[QuantizedTensor], input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor | None:
-    if not isinstance(weight, cls) or weight.transposed or input.dtype == torch.float64:
+    if not isinstance(weight, cls) or weight._transposed or input.dtype == torch.float64:
         return None
     if isinstance(input, cls) or (weight.requires_grad and torch.is_grad_enabled()):
         return None
-    return linear(input, weight.quantized, bias, exact=weight.exact)
+    return linear(input, weight.quantized, bias, exact=weight._exact)
 
 
 def _is_reshape(cls: type[QuantizedTensor], func: Callable[..., Any], args: Sequence[Any]) -> bool:

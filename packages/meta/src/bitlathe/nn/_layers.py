@@ -34,18 +34,22 @@ def quantized_parameter(
             f"{name}: the weight must be float32, bfloat16, float16 or float64, got {values.dtype}"
         )
     weight = round_weight(name, values.mT if transposed else values, bits, group_size)
-    tensor = QuantizedTensor.wrap(weight, values.dtype, transposed=transposed, exact=exact)
-    return tensor.as_parameter()
+    tensor = QuantizedTensor._wrap(weight, values.dtype, transposed=transposed, exact=exact)
+    return tensor._as_parameter()
 
 
 def _try_forward(layer: torch.nn.Module, x: Tensor, transposed: bool) -> Tensor | None:
     """The everyday call. It reads `_parameters`, since Module.__getattr__ takes a microsecond."""
     parameters: dict[str, Any] = layer._parameters
     weight = parameters.get("weight")
-    if type(weight) is not QuantizedTensor or weight.transposed is not transposed or weight._trains:
+    if (
+        type(weight) is not QuantizedTensor
+        or weight._transposed is not transposed
+        or weight._trains
+    ):
         return None
     # A parametrized bias is not among the parameters, and try_linear declines the `...`.
-    return try_linear(x, weight.quantized._matrix, parameters.get("bias", ...), weight.exact)
+    return try_linear(x, weight.quantized._matrix, parameters.get("bias", ...), weight._exact)
 
 
 class _Layer(QuantizedModule):
@@ -65,7 +69,7 @@ class _Layer(QuantizedModule):
         if not isinstance(weight, QuantizedTensor):
             return f"{super().extra_repr()}, float"
         details = f"bits={weight.bits}, group_size={weight.group_size}"
-        details += ", exact=True" if weight.exact else ""
+        details += ", exact=True" if weight._exact else ""
         return ", ".join(filter(None, [super().extra_repr(), details]))
 
     @classmethod

@@ -38,7 +38,7 @@ class QuantizedModule(torch.nn.Module):
             with torch.no_grad():
                 applied = fn(tensor)
             if applied is not tensor:
-                become(tensor, applied.like() if isinstance(applied, QuantizedTensor) else applied)
+                become(tensor, applied._like() if isinstance(applied, QuantizedTensor) else applied)
         with self._hiding_quantized():
             return super()._apply(fn, recurse)
 
@@ -107,7 +107,7 @@ def _loaded(
             "checkpoint was, or use bitlathe.load(folder, into=model)"
         )
     if assign:
-        return old.like(weight, DTYPES[header.dtype])
+        return old._like(weight, DTYPES[header.dtype])
     if old.is_meta and weight.device.type != "meta":
         warnings.warn(f"{key} is on meta and stays there; pass assign=True", stacklevel=2)
-    return old.like(weight.to(old.device))
+    return old._like(weight.to(old.device))

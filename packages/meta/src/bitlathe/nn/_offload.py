@@ -27,11 +27,11 @@ class _Weights(Mapping[str, Tensor]):
         if not isinstance(old, QuantizedTensor):
             return self.stored[name]
         if name in self.sources:
-            return old.like(self.sources[name]())
+            return old._like(self.sources[name]())
         if not _has(self.stored, name + ".codes"):
             return self.stored[name]
         perm = [name + ".perm"] if _has(self.stored, name + ".perm") else []
-        return old.like(from_tensors(name, Header.of(old), perm, self.stored.__getitem__))
+        return old._like(from_tensors(name, Header.of(old), perm, self.stored.__getitem__))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.stored)

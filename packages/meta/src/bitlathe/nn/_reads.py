@@ -58,9 +58,9 @@ def _is_quantized(tensor: Tensor) -> TypeGuard[QuantizedTensor]:
 def _view(
     w: QuantizedTensor, weight: QuantizedWeight, strides: Sequence[int], flip: bool, skip: int = 0
 ) -> Tensor:
-    transposed, offset = w.transposed != flip, int(w.storage_offset()) + skip
-    view = w.wrap(
-        weight, w.dtype, transposed=transposed, exact=w.exact, strides=strides, offset=offset
+    transposed, offset = w._transposed != flip, int(w.storage_offset()) + skip
+    view = w._wrap(
+        weight, w.dtype, transposed=transposed, exact=w._exact, strides=strides, offset=offset
     )
     view._parent = w, w.quantized
     return view
@@ -101,7 +101,7 @@ def _select_expert(w: QuantizedTensor, dim: int, index: int) -> Tensor | None:
 
 @_handles("aten::clone")
 def _clone(w: QuantizedTensor, **_: Any) -> Tensor:
-    return w.like()
+    return w._like()
 
 
 @_handles("aten::_to_copy")
@@ -113,7 +113,7 @@ def _to_copy(
 ) -> Tensor | None:
     if dtype not in (None, torch.float64, *FLOAT_DTYPES):
         return None
-    return w.like(w.quantized if device in (None, w.device) else w.quantized.to(device), dtype)
+    return w._like(w.quantized if device in (None, w.device) else w.quantized.to(device), dtype)
 
 
 @_handles("aten::empty_like")
@@ -126,15 +126,15 @@ def _empty_like(
     """Keeps a layer quantized through `to_empty`, which always names a device."""
     if device is None or dtype not in (None, w.dtype) or is_watched():
         return None
-    return w.like(w.quantized._blank(device))
+    return w._like(w.quantized._blank(device))
 
 
 def _product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """`x @ w + bias`, for a two-dimensional w."""
     if not _is_quantized(w) or _is_quantized(x) or x.dtype not in FLOAT_DTYPES or w.ndim != 2:
         return None
-    if w.transposed:
-        return linear(x, w.quantized, bias, exact=w.exact)
+    if w._transposed:
+        return linear(x, w.quantized, bias, exact=w._exact)
     output: Tensor = ops.linear_backward(x, *w.quantized._operands())
     return output if bias is None else output + bias
 
@@ -177,13 +177,13 @@ def _grouped_mm(
         return None
     tensors = [tensor for matrix in w.quantized._matrices for tensor in matrix.tensors]
     forms = "\n".join(w.quantized._forms)
-    output: Tensor = ops.grouped_linear(x, offs, tensors, forms, not w.transposed, w.exact)
+    output: Tensor = ops.grouped_linear(x, offs, tensors, forms, not w._transposed, w._exact)
     return output
 
 
 @_handles("aten::embedding")
 def _embedding(w: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor | None:
-    if not _is_quantized(w) or w.transposed or w.ndim != 2 or w.dtype not in FLOAT_DTYPES:
+    if not _is_quantized(w) or w._transposed or w.ndim != 2 or w.dtype not in FLOAT_DTYPES:
         return None
     return embedding(indices, w.quantized, w.dtype)
 
@@ -199,4 +199,4 @@ def _index(w: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
     if is_watched() or chosen.is_meta or not chosen.numel():
         return None
     experts, positions = chosen.unique(return_inverse=True)
-    return torch.stack([w.like(w.quantized[e]).dequantize() for e in experts.tolist()])[positions]
+    return torch.stack([w._like(w.quantized[e]).dequantize() for e in experts.tolist()])[positions]

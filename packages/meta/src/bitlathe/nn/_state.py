@@ -6,7 +6,7 @@ shape that cannot be the weight's and raises, instead of leaving the weight rand
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,10 +37,23 @@ class Header(NamedTuple):
     """An index into DTYPES."""
 
     @classmethod
+    def make(
+        cls,
+        shape: Sequence[int],
+        bits: int,
+        group_size: int | None,
+        transposed: bool,
+        dtype: torch.dtype,
+    ) -> Header:
+        """`shape` is [N, K] or [E, N, K], also where the model holds the weight transposed."""
+        *experts, n, k = shape
+        sizes = bits, group_size or 0, n, k, sum(experts)
+        return cls(FORMAT_VERSION, *sizes, int(transposed), DTYPES.index(dtype))
+
+    @classmethod
     def of(cls, tensor: QuantizedTensor) -> Header:
-        *experts, n, k = tensor.quantized.shape
-        sizes = tensor.bits, tensor.group_size or 0, n, k, sum(experts)
-        return cls(FORMAT_VERSION, *sizes, int(tensor.transposed), DTYPES.index(tensor.dtype))
+        shape = tensor.quantized.shape
+        return cls.make(shape, tensor.bits, tensor.group_size, tensor._transposed, tensor.dtype)
 
     @classmethod
     def read(cls, name: str, values: Tensor) -> Header:
@@ -71,9 +84,11 @@ class Header(NamedTuple):
     def info(self, scale_dtype: torch.dtype) -> WeightInfo:
         return WeightInfo(self.n, self.k, self.bits, self.group_size or None, scale_dtype)
 
-    def wrap(self, weight: QuantizedWeight, dtype: torch.dtype | None = None) -> QuantizedTensor:
+    def wrap(
+        self, weight: QuantizedWeight, dtype: torch.dtype | None, exact: bool
+    ) -> QuantizedTensor:
         dtype = dtype or DTYPES[self.dtype]
-        return QuantizedTensor.wrap(weight, dtype, transposed=bool(self.transposed))
+        return QuantizedTensor._wrap(weight, dtype, transposed=bool(self.transposed), exact=exact)
 
     def on_meta(self) -> QuantizedWeight:
         return blank_weight(self.info(torch.float16), self.leading, torch.device("meta"))

@@ -32,8 +32,8 @@ class QuantizedTensor(Tensor):
     """
 
     quantized: QuantizedWeight
-    exact: bool
-    transposed: bool
+    _exact: bool
+    _transposed: bool
     """Whether the last two dimensions are [K, N], as in GPT-2's Conv1D."""
     _trains: bool
     _dtype: torch.dtype
@@ -52,7 +52,7 @@ class QuantizedTensor(Tensor):
         pass
 
     @classmethod
-    def wrap(
+    def _wrap(
         cls,
         weight: QuantizedWeight,
         dtype: torch.dtype,
@@ -73,26 +73,28 @@ class QuantizedTensor(Tensor):
         inner = [tensor for matrix in weight._matrices for tensor in matrix.tensors]
         self._inner_names, self._dtype = [f"_inner{i}" for i in range(len(inner))], dtype
         self.__dict__.update(zip(self._inner_names, inner, strict=True))
-        self.quantized, self.transposed, self.exact = weight, transposed, exact
+        self.quantized, self._transposed, self._exact = weight, transposed, exact
         self._trains, self._parent = False, None
         return self
 
-    def as_parameter(self) -> torch.nn.Parameter:
+    def _as_parameter(self) -> torch.nn.Parameter:
         """Marks this new tensor as a frozen parameter."""
         self._is_param = True
         return self  # type: ignore[return-value]
 
-    def like(
+    def _like(
         self, weight: QuantizedWeight | None = None, dtype: torch.dtype | None = None
     ) -> QuantizedTensor:
         """A tensor of this one's kind that is no view of it."""
         weight = self.quantized if weight is None else weight
-        return self.wrap(weight, dtype or self.dtype, transposed=self.transposed, exact=self.exact)
+        return self._wrap(
+            weight, dtype or self.dtype, transposed=self._transposed, exact=self._exact
+        )
 
     def dequantize(self) -> Tensor:
         """The values, as a new float tensor of this shape and dtype."""
         values = self.quantized.dequantize(self.dtype)
-        return values.mT.contiguous() if self.transposed else values
+        return values.mT.contiguous() if self._transposed else values
 
     @property
     def codes(self) -> Tensor:
@@ -132,7 +134,7 @@ class QuantizedTensor(Tensor):
         return self
 
     def _own_attributes(self) -> set[str]:
-        own = {"quantized", "transposed", "exact", "_trains", "_dtype", "_parent", "_is_param"}
+        own = {"quantized", "_transposed", "_exact", "_trains", "_dtype", "_parent", "_is_param"}
         return own | {name for name in self.__dict__ if name.startswith("_inner")}
 
     @classmethod
@@ -171,7 +173,7 @@ class QuantizedTensor(Tensor):
             has_perm = weight._matrices[0].perm is not None
             names = ["codes", "scales", "offsets", *["perm"] * has_perm]
             forms = (stored_form(weight._info, has_perm),) * len(forms)
-        return names, (forms, weight._matrix is None, self.transposed, self.exact, self._dtype)
+        return names, (forms, weight._matrix is None, self._transposed, self._exact, self._dtype)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -192,7 +194,7 @@ class QuantizedTensor(Tensor):
             perm = parts.pop() if form.has_perm else None
             matrices.append(Matrix(form.info, layouts[form.layout], tuple(parts), perm))
         weight = QuantizedWeight._of(matrices, experts=experts, forms=forms)
-        return QuantizedTensor.wrap(
+        return QuantizedTensor._wrap(
             weight, dtype, transposed=transposed, exact=exact, strides=outer_stride
         )
 
@@ -204,7 +206,7 @@ class QuantizedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        kind = self.dtype, self.transposed, self.exact, is_parameter, self.requires_grad
+        kind = self.dtype, self._transposed, self._exact, is_parameter, self.requires_grad
         return _unpickle_tensor, (self.quantized, *kind)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -228,8 +230,8 @@ def _unpickle_tensor(
     requires_grad: bool,
 ) -> Tensor:
     """Pickles name this function, so it keeps its name and its module."""
-    tensor = QuantizedTensor.wrap(weight, dtype, transposed=transposed, exact=exact)
-    return (tensor.as_parameter() if is_parameter else tensor).requires_grad_(requires_grad)
+    tensor = QuantizedTensor._wrap(weight, dtype, transposed=transposed, exact=exact)
+    return (tensor._as_parameter() if is_parameter else tensor).requires_grad_(requires_grad)
 
 
 torch.serialization.add_safe_globals([_unpickle_tensor])

@@ -59,7 +59,7 @@ def set_data(tensor: QuantizedTensor, values: object) -> None:
         found = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"a quantized weight's .data must be a float tensor, got {found}")
     if isinstance(values, type(tensor)):
-        become(tensor, values.like())
+        become(tensor, values._like())
         return
     with torch.inference_mode(False):
         plain = values.as_subclass(Tensor).detach()

@@ -22,9 +22,9 @@ class BitlatheConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
+        *,
         bits: int = 4,
         group_size: int | None = 64,
-        *,
         head_bits: int | None = None,
         skip: Iterable[str] = (),
         per_layer: Mapping[str, int] | None = None,

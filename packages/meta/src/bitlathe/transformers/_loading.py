@@ -21,7 +21,7 @@ from bitlathe._checkpoint.reading import Checkpoint
 from bitlathe._models import install
 from bitlathe._plan import make_plan, slots
 from bitlathe._rounding import round_weight
-from bitlathe._weight import FORMAT_VERSION, QuantizedWeight
+from bitlathe._weight import QuantizedWeight
 from bitlathe.nn import _offload
 from bitlathe.nn._state import SUFFIXES, Header, to_tensors
 from bitlathe.nn._tensor import QuantizedTensor
@@ -67,12 +67,12 @@ class Loading(ConversionOps):
 
     def _convert(self, model: Any, key: str, given: Tensor) -> dict[str, Tensor]:
         on_disk = isinstance(self.device_map, dict) and get_device(self.device_map, key) == "disk"
-        tensor = self.headers[key].wrap(self.weight(key, given, on_disk), given.dtype)
-        tensor.exact = self.config.exact
+        weight = self.weight(key, given, on_disk)
+        tensor = self.headers[key].wrap(weight, given.dtype, self.config.exact)
         if not on_disk:
-            return {key: tensor.as_parameter()}
+            return {key: tensor._as_parameter()}
         path, _, attribute = key.rpartition(".")
-        placeholder = tensor.like(tensor.quantized.to("meta")).as_parameter()
+        placeholder = tensor._like(tensor.quantized.to("meta"))._as_parameter()
         placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
         model.get_submodule(path)._parameters[attribute] = placeholder
         return self.for_disk(key, tensor)
@@ -100,9 +100,8 @@ class FromFloats(Loading):
         self.mapped = MappedFiles(files)
         plan = make_plan(model, config._settings(), self.ties)
         for places, bits, transposed, *_ in plan.targets:
-            *experts, n, k = (places[0].tensor.mT if transposed else places[0].tensor).shape
-            sizes = bits, config.group_size or 0, n, k, sum(experts)
-            header = Header(FORMAT_VERSION, *sizes, int(transposed), 0)
+            values = places[0].tensor.mT if transposed else places[0].tensor
+            header = Header.make(values.shape, bits, config.group_size, transposed, values.dtype)
             self.headers |= {slot.key: header for slot in places}
 
     def weight(self, key: str, given: Tensor, on_disk: bool) -> QuantizedWeight:
