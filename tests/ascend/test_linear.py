@@ -55,7 +55,7 @@ def test_exact_stays_exact_when_matmuls_may_round():
 def test_autocast_does_not_reach_the_tiles_matmul():
     (w, values), x = weight(16, 64), integers(12, 64) * 2.0**20
     w = w.to("npu")
-    call = bitlathe._linear._describe(x.npu(), w)
+    call = bitlathe._operators.linear._describe(x.npu(), w)
     with torch.autocast("npu", torch.float16):
         y = _kernels.linear(call).run(x.npu(), (w.codes, w.scales, w.offsets), None)
     assert_same(y, (x.double() @ values.T).float())

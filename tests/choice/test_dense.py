@@ -251,7 +251,7 @@ MX = torch.ones(2, 2).to(E8M0)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: bitlathe.matmul(A, [1]), TypeError, "b must be a tensor; got list"),
+        (lambda: bitlathe.matmul(A, [1]), TypeError, "b must be a torch.Tensor, got list"),
         (lambda: bitlathe.matmul(A, A), ValueError, r"got \[2, 64\] and \[2, 64\].*weight.T"),
         (lambda: bitlathe.matmul(ONE, A), ValueError, r"got \[\] and"),
         (lambda: bitlathe.matmul(Q, Q.T), TypeError, "got torch.int8.*scaled_matmul"),
@@ -259,12 +259,12 @@ MX = torch.ones(2, 2).to(E8M0)
         (lambda: bitlathe.matmul(A, A.T, A[:, 0].half()), TypeError, "bias is torch.float16"),
         (lambda: bitlathe.matmul(A, A.T, A[0]), ValueError, r"shape \[2\].*got \[64\]"),
         (lambda: bitlathe.matmul(A, A.T.to("meta")), ValueError, "b is on meta"),
-        (lambda: bitlathe.matmul(A.to_sparse(), A.T), TypeError, "must be dense"),
+        (lambda: bitlathe.matmul(A.to_sparse(), A.T), TypeError, "a must be a dense tensor"),
         (lambda: bitlathe.matmul(A, A.T, activation="silu"), ValueError, "'gelu'; got 'silu'"),
         (lambda: bitlathe.matmul(A[:, None], A.T.expand(3, 64, 2)), ValueError, "leading"),
         (lambda: scaled(A, A.T, ONE, ONE), TypeError, "no scheme has torch.float32"),
         (lambda: scaled(Q, Q.T, ONE, ONE.half()), TypeError, "no scheme"),
-        (lambda: scaled(Q, Q.T, 1.0, ONE), TypeError, "scale_a must be a tensor"),
+        (lambda: scaled(Q, Q.T, 1.0, ONE), TypeError, "scale_a must be a torch.Tensor"),
         (lambda: scaled(Q, Q, ONE, ONE), ValueError, r"\[M, K\] and \[K, N\]"),
         (lambda: scaled(Q, Q.T, ONE, A[:, :1]), ValueError, r"scale_b.*\[1, 2\]; got \[2, 1\]"),
         (lambda: scaled(Q, Q.T, ONE, ONE, Q[:, 0]), TypeError, "bias must be float32"),

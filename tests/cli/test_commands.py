@@ -13,8 +13,7 @@ from models.zoo import UP, build, edit_tensors, llama
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import bitlathe
-from bitlathe import _generation
-from bitlathe._cli import main
+from bitlathe._cli import main, streaming
 
 WORDS = ["<s>", "</s>", "?", "user:", "bot:", "[bold]", *(f"[red{i}]" for i in range(90))]
 TEMPLATE = "user: {{ messages[0].content }}{% if add_generation_prompt %} bot:{% endif %}"
@@ -82,7 +81,7 @@ def test_text_is_written_as_it_comes(folder):
     model, pieces, steps = tf.AutoModelForCausalLM.from_pretrained(folder), [], []
     model.register_forward_hook(lambda *_: steps.append("".join(pieces)))
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
-    _generation.stream(model, tokenizer, torch.tensor([[5]]), pieces.append, 6)
+    streaming.stream(model, tokenizer, torch.tensor([[5]]), pieces.append, 6)
     assert len(steps[-1].split()) == 4
 
 

@@ -9,7 +9,7 @@ import torch
 
 import bitlathe
 from bitlathe._choice import choose
-from bitlathe._linear import embedding
+from bitlathe._operators.embedding import embedding
 from bitlathe._registry import ready_backend
 from bitlathe_core.contract import Backend, Kernel
 from bitlathe_core.format import FLOAT_DTYPES, unpack_codes

@@ -17,7 +17,7 @@ from torch import nn
 from weights.oracle import error
 
 import bitlathe
-from bitlathe import _models
+from bitlathe import _models, _slots
 from bitlathe._quality import conversion
 
 
@@ -77,7 +77,7 @@ def test_a_failure_leaves_the_model_as_it_was(options, kind, message):
 
 @pytest.mark.parametrize(
     ("module", "step", "calls"),
-    [(conversion, "round_weight", 5), (_models, "install", 5), (_models, "model_bytes", 2)],
+    [(conversion, "round_weight", 5), (_slots, "install", 5), (_models, "model_bytes", 2)],
 )
 def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch, module, step, calls):
     model, real, seen = llama(), getattr(module, step), []

@@ -5,7 +5,7 @@ import torch
 from weights.oracle import error, random_parts, values
 
 import bitlathe
-from bitlathe._operators import ops
+from bitlathe._torch_ops import ops
 
 
 @pytest.fixture

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from bitlathe import nn
 from bitlathe._choice import backends, explain, use
-from bitlathe._dense import matmul, mul, scaled_matmul
-from bitlathe._linear import linear
+from bitlathe._operators.linear import linear
+from bitlathe._operators.matmul import matmul
+from bitlathe._operators.mul import mul
+from bitlathe._operators.scaled_matmul import scaled_matmul
 from bitlathe._rounding import quantize_weight
 from bitlathe._weight import QuantizedWeight
 from bitlathe_core.errors import BitlatheError, CheckpointError, FallbackWarning, NoBackendError

@@ -1,4 +1,4 @@
-"""Checks of the arguments that weights, operators and layers share."""
+"""Checks of the arguments that weights, operators, layers and models share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from numbers import Integral
 
 import torch
 
-from bitlathe_core.format import FLOAT_DTYPES
+from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
 
 
 def _is_integer(value: object) -> bool:
@@ -66,15 +66,34 @@ def check_device(operation: str, name: str, value: torch.Tensor, device: torch.d
         )
 
 
-def usable_device(operation: str, device: torch.device | str | int) -> torch.device:
-    """The device with its index, as tensors report it, if torch can put a tensor there."""
-    if not isinstance(device, torch.device | str | int):
-        raise TypeError(f"{operation}: device must be a torch.device or its name, got {device!r}")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
+def check_linear(
+    x: torch.Tensor, bias: torch.Tensor | None, info: WeightInfo, device: torch.device
+) -> None:
+    check_dense("linear", "x", x)
+    check_float_dtype("linear", "x", x.dtype)
+    check_device("linear", "x", x, device)
+    if x.ndim == 0 or x.shape[-1] != info.k:
         raise ValueError(
-            f"{operation}: cannot use the device {str(device)!r} ({cause}); name one that this "
-            "machine and this build of torch have, such as 'cpu'"
-        ) from None
+            f"linear: x must have shape [..., {info.k}] for a weight of shape "
+            f"[{info.n}, {info.k}], got {list(x.shape)}"
+        )
+    if bias is not None:
+        check_dense("linear", "bias", bias)
+        check_float_dtype("linear", "bias", bias.dtype)
+        check_device("linear", "bias", bias, device)
+        if bias.shape != (info.n,):
+            raise ValueError(f"linear: bias must have shape [{info.n}], got {list(bias.shape)}")
+
+
+def check_indices(indices: torch.Tensor, device: torch.device) -> None:
+    check_dense("embedding", "indices", indices)
+    if indices.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"embedding: indices must be int64 or int32, got {indices.dtype}")
+    check_device("embedding", "indices", indices, device)
+
+
+def check_model(operation: str, model: object, name: str = "the model") -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{operation}: {name} must be a torch.nn.Module, got {type(model).__name__}"
+        )

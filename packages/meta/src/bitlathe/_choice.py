@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from bitlathe._devices import is_present, is_tracing
+from bitlathe._devices import is_present
 from bitlathe._hints import HINTS
+from bitlathe._modes import is_tracing
 from bitlathe._registry import Entry, Status, describe_error, log, ready_backend, registry
 from bitlathe_core.contract import STORED, Call, Kernel, Layout, LinearCall, Refusal
 from bitlathe_core.errors import FallbackWarning, NoBackendError

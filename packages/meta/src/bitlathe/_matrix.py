@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import torch
 
 from bitlathe._choice import choose, home_layout
+from bitlathe._modes import PLAIN_TYPES
 from bitlathe_core.contract import STORED, DequantizeCall, EmbeddingCall, Layout, LinearCall, Parts
 from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
-
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _any_autocast = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled

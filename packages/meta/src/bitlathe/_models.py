@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from bitlathe._plan import Settings, Slot, make_plan, slots
+from bitlathe._arguments import check_model
+from bitlathe._extras import is_pretrained
+from bitlathe._plan import Settings, make_plan
 from bitlathe._quality.budget import check_average
 from bitlathe._quality.conversion import convert
-from bitlathe.nn._layers import float_class, quantized_class
+from bitlathe._slots import Slot, model_bytes, replacing, slots
+from bitlathe.nn._layers import float_class
 from bitlathe.nn._offload import is_offloaded
 from bitlathe.nn._tensor import QuantizedTensor
 
@@ -118,47 +121,6 @@ def dequantize(model: nn.Module) -> None:
             from bitlathe.transformers._marks import unmark
 
             unmark(model)
-
-
-def check_model(operation: str, model: object, name: str = "the model") -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"{operation}: {name} must be a torch.nn.Module, got {type(model).__name__}"
-        )
-
-
-def model_bytes(model: nn.Module) -> int:
-    return sum(
-        tensor.quantized.nbytes
-        if isinstance(tensor, QuantizedTensor)
-        else tensor.numel() * tensor.element_size()
-        for tensor in (*model.parameters(), *model.buffers())
-        if not nn.parameter.is_lazy(tensor)
-    )
-
-
-def install(slot: Slot, parameter: Tensor) -> None:
-    slot.module._parameters[slot.attribute] = parameter  # type: ignore[assignment]
-    if isinstance(parameter, QuantizedTensor):
-        slot.module.__class__ = quantized_class(type(slot.module))
-
-
-@contextmanager
-def replacing(changes: Iterable[tuple[Slot, Tensor]]) -> Iterator[ExitStack]:
-    """Puts parameters in their slots. They are taken out again if the block does not finish."""
-    with ExitStack() as undo:
-        for slot, parameter in changes:
-            undo.callback(setattr, slot.module, "__class__", type(slot.module))
-            undo.callback(slot.module._parameters.__setitem__, slot.attribute, slot.tensor)  # type: ignore[arg-type]
-            install(slot, parameter)
-        yield undo
-        undo.pop_all()
-
-
-def is_pretrained(module: nn.Module) -> bool:
-    """Whether it is a transformers model, without importing transformers."""
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def tell_transformers(model: nn.Module, settings: Settings | None, undo: ExitStack) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bitlathe._arguments import check_bits, check_flag, check_group_size
+from bitlathe._slots import Slot, slots
 from bitlathe.nn._layers import float_class, is_conv1d
 from bitlathe.nn._offload import is_offloaded
 from bitlathe.nn._tensor import DTYPES, QuantizedTensor
@@ -53,26 +54,6 @@ class Settings:
                 )
 
 
-class Slot(NamedTuple):
-    """A place where a model holds a parameter."""
-
-    module: nn.Module
-    attribute: str
-    key: str
-    """As in a state dict."""
-
-    @property
-    def name(self) -> str:
-        """As in a report: the layer's name, or the parameter's where a module has several."""
-        return self.key.rpartition(".")[0] if self.attribute == "weight" else self.key
-
-    @property
-    def tensor(self) -> Tensor:
-        tensor = self.module._parameters[self.attribute]
-        assert tensor is not None
-        return tensor
-
-
 class Target(NamedTuple):
     """A parameter to quantize, with every place that shares it."""
 
@@ -88,13 +69,6 @@ class Target(NamedTuple):
 class Plan:
     targets: list[Target] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-
-
-def slots(model: nn.Module) -> Iterator[Slot]:
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in module._parameters.items():
-            if tensor is not None:
-                yield Slot(module, attribute, f"{prefix}.{attribute}".lstrip("."))
 
 
 def make_plan(model: nn.Module, settings: Settings, ties: Mapping[str, str] | None = None) -> Plan:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from bitlathe._devices import is_capturing, is_present, is_tracing, run_plainly
+from bitlathe._devices import is_capturing, is_present
 from bitlathe._hints import HINTS
+from bitlathe._modes import is_tracing, run_plainly
 from bitlathe._reference import ReferenceBackend
 from bitlathe_core.contract import CONTRACT_VERSION, Backend, Call
 from bitlathe_core.errors import BackendAbsent, NoBackendError

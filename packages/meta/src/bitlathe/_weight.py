@@ -16,10 +16,12 @@ from bitlathe._arguments import (
     check_device,
     check_float_dtype,
     check_group_size,
-    usable_device,
 )
+from bitlathe._devices import usable_device
+from bitlathe._forms import enrol, form_of
 from bitlathe._matrix import Matrix, stack_stored
-from bitlathe._operators import enrol, form_of, is_watched, ops
+from bitlathe._modes import is_watched
+from bitlathe._torch_ops import ops
 from bitlathe_core.contract import STORED
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes

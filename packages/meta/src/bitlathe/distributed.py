@@ -14,8 +14,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from bitlathe._checkpoint.folder import Source
 from bitlathe._checkpoint.loading import Loader
-from bitlathe._plan import slots
 from bitlathe._shards import Shard, cut, shard_header
+from bitlathe._slots import slots
 from bitlathe.nn._layers import Linear
 from bitlathe.nn._state import Header, from_tensors, to_tensors
 from bitlathe.nn._tensor import QuantizedTensor

@@ -20,8 +20,8 @@ from bitlathe._bench.entrant import (
     Problem,
     raced_against,
     random_tile,
-    torch_linear,
 )
+from bitlathe._bench.torch_peers import float_peer, int4
 from bitlathe_core.format import pack_codes
 
 FAMILIES = ("llama.cpp", "ik_llama.cpp", "onnxruntime", "torch")
@@ -32,7 +32,7 @@ _SESSION_BYTES = 4 << 20
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
     if exact:
-        return [Peer(family, "float32", range(1, 9), partial(torch_linear, torch.float32, 1e-3))]
+        return [float_peer(family, torch.float32, 1e-3)]
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
     if family == "onnxruntime":
@@ -65,21 +65,12 @@ def cache_bytes() -> int:
 def _torch_int4(problem: Problem) -> Entrant:
     if problem.n % 16:
         raise Declined(f"N = {problem.n} is not a multiple of 16")
-    group = problem.nearest_group((32, 64, 128, 256))
-    codes, scales, values = random_tile(problem.k, 4, group)
-    packed = torch._convert_weight_to_int4pack_for_cpu(problem.tiled(codes.int()), 1)
-    scales = problem.tiled(scales).T.bfloat16()
-    scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
-    size = packed.nbytes + scales_and_zeros.nbytes
-    weights = [
-        (packed.clone(), group, scales_and_zeros.clone()) for _ in range(problem.copies(size))
-    ]
 
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.bfloat16()  # the only dtype for which this kernel is vectorized
-        return [partial(torch._weight_int4pack_mm_for_cpu, x, *weight) for weight in weights]
+    def pack(codes: torch.Tensor) -> torch.Tensor:
+        return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
 
-    return Entrant(bind, values, size, tolerance=0.05)
+    # bfloat16 is the only dtype for which this kernel is vectorized.
+    return int4(problem, torch.bfloat16, pack, torch._weight_int4pack_mm_for_cpu)
 
 
 def _onnxruntime(bits: int, problem: Problem) -> Entrant:

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from bitlathe._bench.entrant import (
-    Declined,
-    Entrant,
-    Missing,
-    Peer,
-    Problem,
-    random_tile,
-    torch_linear,
-)
+from bitlathe._bench.entrant import Declined, Entrant, Missing, Peer, Problem
+from bitlathe._bench.torch_peers import float_peer, gpu_int4
 from bitlathe._registry import ready_backend
 
 FAMILIES = ("cublas", "torch")
@@ -29,8 +21,7 @@ _CALLS_PER_GRAPH = 32
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
-    name = "float32" if exact else "float16"
-    return [Peer(family, name, range(1, 9), partial(torch_linear, getattr(torch, name), 1e-2))]
+    return [float_peer(family, torch.float32 if exact else torch.float16, 1e-2)]
 
 
 def description() -> str:
@@ -66,17 +57,4 @@ def in_graph(entrant: Entrant, problem: Problem) -> Entrant:
 def _torch_int4(problem: Problem) -> Entrant:
     if problem.n % 8 or problem.k % 128:
         raise Declined(f"N = {problem.n} and K = {problem.k} are not multiples of 8 and 128")
-    group = problem.nearest_group((32, 64, 128, 256))
-    codes, scales, values = random_tile(problem.k, 4, group)
-    pairs = problem.tiled(codes[:, ::2] << 4 | codes[:, 1::2])  # the first is in the high half
-    packed = torch._convert_weight_to_int4pack(pairs.to(problem.device), 8)
-    scales = problem.tiled(scales).T.bfloat16()
-    factors = torch.stack([scales, torch.zeros_like(scales)], -1).contiguous().to(problem.device)
-    size = packed.nbytes + factors.nbytes
-    weights = [(packed.clone(), group, factors.clone()) for _ in range(problem.copies(size))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.bfloat16()  # the only dtype that this kernel takes
-        return [partial(torch._weight_int4pack_mm, x, *weight) for weight in weights]
-
-    return Entrant(bind, values, size, tolerance=0.05)
+    return gpu_int4(problem, torch.bfloat16, inner_k_tiles=8)  # it takes no other dtype

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
@@ -90,16 +89,3 @@ def random_tile(k: int, bits: int, group: int) -> tuple[torch.Tensor, torch.Tens
     scales = torch.randint(8, 16, (TILE, -(-k // group)), generator=generator) / 2 ** (7 + bits)
     values = (codes.float() - 2 ** (bits - 1)) * scales[:, torch.arange(k) // group]
     return codes, scales, values
-
-
-def torch_linear(dtype: torch.dtype, tolerance: float, problem: Problem) -> Entrant:
-    """torch's own unquantized `linear`, on any device."""
-    tile = torch.randn(TILE, problem.k, generator=torch.Generator().manual_seed(0)).to(dtype)
-    weight = problem.tiled(tile).to(problem.device)
-    weights = [weight.clone() for _ in range(problem.copies(weight.nbytes))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.to(dtype)
-        return [partial(torch.nn.functional.linear, x, w) for w in weights]
-
-    return Entrant(bind, tile.float(), weight.nbytes, tolerance)

@@ -19,8 +19,8 @@ from bitlathe._bench.entrant import (
     Problem,
     raced_against,
     random_tile,
-    torch_linear,
 )
+from bitlathe._bench.torch_peers import float_peer, gpu_int4
 from bitlathe._registry import ready_backend
 from bitlathe_core.format import pack_codes
 
@@ -30,7 +30,7 @@ EXACT_FAMILIES = ("torch",)
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer] | Missing:
     if exact:
-        return [Peer(family, "float32", range(1, 9), partial(torch_linear, torch.float32, 1e-3))]
+        return [float_peer(family, torch.float32, 1e-3)]
     if family == "torch":
         return [Peer(family, "int4", [4], _torch_int4)]
     if not importlib.util.find_spec("mlx"):
@@ -54,20 +54,7 @@ def cache_bytes() -> int:
 def _torch_int4(problem: Problem) -> Entrant:
     if problem.n % 32:
         raise Declined(f"N = {problem.n} is not a multiple of 32")
-    group = problem.nearest_group((32, 64, 128, 256))
-    codes, scales, values = random_tile(problem.k, 4, group)
-    pairs = problem.tiled(codes[:, ::2] << 4 | codes[:, 1::2])  # the first is in the high half
-    packed = torch._convert_weight_to_int4pack(pairs.to(problem.device), 2)
-    scales = problem.tiled(scales).T.half()
-    factors = torch.stack([scales, torch.zeros_like(scales)], -1).contiguous().to(problem.device)
-    size = packed.nbytes + factors.nbytes
-    weights = [(packed.clone(), group, factors.clone()) for _ in range(problem.copies(size))]
-
-    def bind(x: torch.Tensor) -> list[partial[torch.Tensor]]:
-        x = x.half()
-        return [partial(torch._weight_int4pack_mm, x, *weight) for weight in weights]
-
-    return Entrant(bind, values, size, tolerance=0.05)
+    return gpu_int4(problem, torch.float16, inner_k_tiles=2)
 
 
 def _mlx(bits: int, problem: Problem) -> Entrant:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlathe._bench.entrant import Peer, torch_linear
+from bitlathe._bench.entrant import Peer
+from bitlathe._bench.torch_peers import float_peer
 from bitlathe._registry import ready_backend
 
 FAMILIES = ("torch",)
@@ -17,8 +17,7 @@ EXACT_FAMILIES = ("torch",)
 
 
 def peers(family: str, exact: bool, libraries: Mapping[str, Path]) -> list[Peer]:
-    name = "float32" if exact else "float16"
-    return [Peer(family, name, range(1, 9), partial(torch_linear, getattr(torch, name), 1e-2))]
+    return [float_peer(family, torch.float32 if exact else torch.float16, 1e-2)]
 
 
 def description() -> str:

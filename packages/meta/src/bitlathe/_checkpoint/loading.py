@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe._arguments import check_flag, check_float_dtype, usable_device
+from bitlathe._arguments import check_flag, check_float_dtype, check_model
 from bitlathe._checkpoint.folder import CONFIG, TOKENIZER_FILES, Source, find_folder, read_config
 from bitlathe._checkpoint.reading import Checkpoint
+from bitlathe._devices import usable_device
 from bitlathe._extras import require_transformers
-from bitlathe._models import check_model, replacing, tell_transformers
-from bitlathe._plan import slots
+from bitlathe._models import tell_transformers
+from bitlathe._slots import replacing, slots
 from bitlathe_core.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -15,11 +15,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from bitlathe._arguments import check_model
 from bitlathe._checkpoint.description import describe
 from bitlathe._checkpoint.folder import CONFIG, INDEX, TOKENIZER_FILES, WEIGHTS, Source, find_folder
 from bitlathe._checkpoint.staging import staging
-from bitlathe._models import check_model, is_pretrained
-from bitlathe._plan import slots
+from bitlathe._extras import is_pretrained
+from bitlathe._slots import slots
 from bitlathe.nn import _offload
 from bitlathe.nn._state import to_tensors
 from bitlathe.nn._tensor import QuantizedTensor

@@ -1,25 +1,20 @@
-"""What `quantize` and `eval` share: calibration's options, and its progress on stderr."""
+"""What `quantize` and `eval` share: the options of calibration, and quantizing with them."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 from torch import Tensor
 
-from bitlathe._cli.sources import ModelSource, note
+from bitlathe._cli.output import note, showing_progress
+from bitlathe._cli.sources import ModelSource
 from bitlathe._models import quantize
-from bitlathe._quality import progress, sampling, tokens
+from bitlathe._quality import sampling, tokens
 from bitlathe._quality.budget import check_average
 from bitlathe._quality.documents import read_documents
 
 _WINDOW = 256
-_SECONDS_BETWEEN_LINES = 10
 
 
 def check_budget(command: str, bits: int | None, average_bits: float | None) -> None:
@@ -82,35 +77,3 @@ def quantize_loaded(
             model, **vars(source.settings), average_bits=average, calibration=calibration
         )
     note(str(report))
-
-
-@contextmanager
-def showing_progress() -> Iterator[None]:
-    """A bar for each stage on a terminal; elsewhere, a line now and then."""
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
-    bar = Progress(*columns, console=console, disable=not console.is_terminal)
-    started = printed = 0.0
-
-    def show(stage: str, done: int, total: int) -> None:
-        nonlocal started, printed
-        now = time.monotonic()
-        if not done:
-            started = printed = now
-            bar.add_task(stage, total=total, left="")
-            if bar.disable:
-                note(f"{stage}...")
-            return
-        minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
-        left = f"{done}/{total}, {minutes}:{seconds:02} left"
-        bar.update(bar.task_ids[-1], completed=done, left=left if done < total else "done")
-        if bar.disable and done < total and (done == 1 or now - printed >= _SECONDS_BETWEEN_LINES):
-            printed = now
-            note(f"{stage}: {left}")
-
-    token = progress.listener.set(show)
-    try:
-        with bar:
-            yield
-    finally:
-        progress.listener.reset(token)

@@ -12,13 +12,14 @@ from bitlathe._cli.options import (
     AVERAGE_BITS,
     BITS,
     CALIBRATION_TOKENS,
+    DEVICE,
     EXACT,
     FILENAME,
     GROUP_SIZE,
     HEAD_BITS,
     MODEL,
     REVISION,
-    group_size_from,
+    given_settings,
 )
 
 
@@ -40,7 +41,7 @@ def evaluate(
         str | None, Option(help="For a float MODEL: self, none or a file.  [default: none]")
     ] = None,
     calibration_tokens: CALIBRATION_TOKENS = 8192,
-    device: Annotated[str | None, Option(help="By default the best one that is ready.")] = None,
+    device: DEVICE = None,
     exact: EXACT = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     filename: FILENAME = None,
@@ -50,7 +51,9 @@ def evaluate(
     import torch
 
     from bitlathe._cli import calibrating
-    from bitlathe._cli.sources import ModelSource, note, real_device
+    from bitlathe._cli.devices import real_device
+    from bitlathe._cli.output import note, showing_progress
+    from bitlathe._cli.sources import ModelSource
     from bitlathe._quality import evaluation
     from bitlathe._quality.documents import read_documents
     from bitlathe._quality.sampling import is_causal
@@ -58,9 +61,7 @@ def evaluate(
     calibrating.check_budget("eval", bits, average_bits)
     where = real_device("eval", device)
     documents = [evaluation.default_text()] if text is None else read_documents(text, note)
-    given: dict[str, Any] = {"bits": bits, "head_bits": head_bits}
-    asked = {name: value for name, value in given.items() if value is not None}
-    asked |= group_size_from(group_size)
+    asked = given_settings(group_size, bits=bits, head_bits=head_bits)
     source = ModelSource("eval", model, asked, exact, revision=revision, filename=filename)
     if not is_causal(source.kind, source.config):
         raise ValueError(
@@ -83,7 +84,7 @@ def evaluate(
         # Quantizing replaces parameters and never writes to them, so the copy can share them.
         network = copy.deepcopy(floats, {id(tensor): tensor for tensor in floats.parameters()})
         calibrating.quantize_loaded(network, source, inputs, average_bits)
-    with calibrating.showing_progress():
+    with showing_progress():
         references = (evaluation.predict(floats, window) for window in windows)
         scores = evaluation.compare(network, windows, references)
     if as_json:
@@ -97,7 +98,8 @@ def evaluate(
 
 def _original(source: Any, reference: str | None) -> Any:
     """The source of the float model that `source` is to be compared with."""
-    from bitlathe._cli.sources import ORIGIN, ModelSource, note
+    from bitlathe._cli.output import note
+    from bitlathe._cli.sources import ORIGIN, ModelSource
 
     if not source.is_quantized:
         if reference is not None:

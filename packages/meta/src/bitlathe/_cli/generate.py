@@ -1,19 +1,19 @@
 """`bitlathe generate`"""
 
 import math
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from bitlathe._cli.options import (
     BITS,
+    DEVICE,
     EXACT,
     FILENAME,
     GROUP_SIZE,
     MODEL,
     REVISION,
-    group_size_from,
+    given_settings,
 )
 
 
@@ -25,7 +25,7 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, Option(help="Sample at this temperature; 0 is greedy.")] = 0,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
-    device: Annotated[str | None, Option(help="By default the best one that is ready.")] = None,
+    device: DEVICE = None,
     exact: EXACT = False,
     filename: FILENAME = None,
     revision: REVISION = None,
@@ -33,14 +33,15 @@ def generate(
     """Answer a prompt with a quantized model, or with a float one that is quantized as it loads."""
     import torch
 
-    from bitlathe._cli.sources import ModelSource, note, real_device
-    from bitlathe._generation import encode, stream
+    from bitlathe._cli.devices import real_device
+    from bitlathe._cli.output import note, write
+    from bitlathe._cli.sources import ModelSource
+    from bitlathe._cli.streaming import encode, stream
 
     if not 0 <= temperature < math.inf:
         raise ValueError(f"generate: --temperature must be 0 or more, got {temperature}")
     where = real_device("generate", device)
-    asked: dict[str, int | None] = {} if bits is None else {"bits": bits}
-    asked |= group_size_from(group_size)
+    asked = given_settings(group_size, bits=bits)
     source = ModelSource("generate", model, asked, exact, revision=revision, filename=filename)
     if not source.kind.can_generate():
         raise ValueError(
@@ -52,11 +53,6 @@ def generate(
     # Kernels on a CPU compute in float32, so narrower activations would only add conversions.
     network = source.load(where, torch.float32 if where.type == "cpu" else None)
     torch.manual_seed(seed)
-    timing = stream(network, tokenizer, tokens, _write, max_new_tokens, temperature)
-    _write("\n")
+    timing = stream(network, tokenizer, tokens, write, max_new_tokens, temperature)
+    write("\n")
     note(str(timing))
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

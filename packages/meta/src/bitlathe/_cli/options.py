@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,13 +21,17 @@ AVERAGE_BITS = Annotated[
 ]
 CALIBRATION_TOKENS = Annotated[int, Option(min=1, help="How much of a calibration file to use.")]
 EXACT = Annotated[bool, Option("--exact", help="Do not round the activations.")]
+DEVICE = Annotated[str | None, Option(help="By default the best one that is ready.")]
 
 
-def group_size_from(text: str | None) -> dict[str, int | None]:
-    """The keyword argument that --group-size stands for, if it was given."""
-    if text is None:
-        return {}
+def given_settings(group_size: str | None, **others: Any) -> dict[str, Any]:
+    """Those keyword arguments of `bitlathe.quantize` for which the user gave an option."""
+    given = {name: value for name, value in others.items() if value is not None}
+    if group_size is None:
+        return given
     try:
-        return {"group_size": None if text.lower() == "none" else int(text)}
+        return given | {"group_size": None if group_size.lower() == "none" else int(group_size)}
     except ValueError:
-        raise ValueError(f"--group-size must be a multiple of 16 or none, got {text!r}") from None
+        raise ValueError(
+            f"--group-size must be a multiple of 16 or none, got {group_size!r}"
+        ) from None

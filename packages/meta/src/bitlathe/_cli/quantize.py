@@ -1,7 +1,7 @@
 """`bitlathe quantize`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -14,7 +14,7 @@ from bitlathe._cli.options import (
     HEAD_BITS,
     MODEL,
     REVISION,
-    group_size_from,
+    given_settings,
 )
 
 
@@ -43,15 +43,16 @@ def quantize(
     """Quantize a model, or convert another tool's, and write it with its tokenizer to a folder."""
     from bitlathe._checkpoint import save
     from bitlathe._cli import calibrating
-    from bitlathe._cli.sources import ORIGIN, ModelSource, note, real_device, working
+    from bitlathe._cli.devices import real_device
+    from bitlathe._cli.output import note, working
+    from bitlathe._cli.sources import ORIGIN, ModelSource
     from bitlathe._quality.sampling import is_causal
 
     calibrating.check_budget("quantize", bits, average_bits)
     where = real_device("quantize", device)
-    given = {"bits": bits, "head_bits": head_bits, "skip": skip, "per_layer": _widths(per_layer)}
-    asked: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    widths = _widths(per_layer)
+    asked = given_settings(group_size, bits=bits, head_bits=head_bits, skip=skip, per_layer=widths)
     _check_destination(out)
-    asked |= group_size_from(group_size)
     source = ModelSource("quantize", model, asked, revision=revision, filename=filename)
     source.check_is_float_for("quantize", calibration, average_bits)
     if calibration is None:

@@ -1,9 +1,8 @@
-"""Finding and loading the model that a command names, with progress on stderr."""
+"""Finding and loading the model that a command names."""
 
 from __future__ import annotations
 
 import codecs
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -13,73 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from safetensors import SafetensorError
 
-from bitlathe._arguments import check_bits, check_group_size, usable_device
+from bitlathe._arguments import check_bits, check_group_size
 from bitlathe._checkpoint import folder as files
 from bitlathe._checkpoint import load
+from bitlathe._cli.output import note, working
 from bitlathe._extras import require_transformers
 from bitlathe._formats.finding import open_foreign
-from bitlathe._models import model_bytes, quantize
+from bitlathe._models import quantize
 from bitlathe._plan import Settings
-from bitlathe._registry import registry
+from bitlathe._slots import model_bytes
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe_core.errors import CheckpointError
 
 ORIGIN = "quantized_from"
 """The entry of config.json that names the float model, for `bitlathe eval`."""
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def working(description: str) -> Iterator[None]:
-    """A progress bar on a terminal, which follows transformers' loops; elsewhere, one line."""
-    from transformers.utils import logging
-
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        note(f"{description}...")
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task(description, total=None)
-
-    def follow(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_ours = args and kwargs.get("desc") == "Loading weights"
-        return bar.track(args[0], task_id=task) if is_ours else factory(*args, **kwargs)
-
-    previous = logging.set_tqdm_hook(follow)
-    try:
-        with bar:
-            yield
-    finally:
-        logging.set_tqdm_hook(previous)
-
-
-def best_device() -> torch.device:
-    """torch's accelerator, if a backend of its own is ready for it; otherwise the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
-        for entry in registry().entries.values():
-            backend = entry.backend
-            if not (backend and backend.automatic and backend.priority > 0):
-                continue
-            if accelerator.type in backend.devices and entry.status().state == "ready":
-                return torch.empty(0, device=accelerator).device
-    return torch.device("cpu")
-
-
-def real_device(command: str, name: str | None) -> torch.device:
-    """The device that --device stands for."""
-    device = best_device() if name is None else usable_device(command, name)
-    if device.type == "meta":
-        raise ValueError(
-            f"{command}: the device 'meta' holds no values; name another, such as 'cpu'"
-        )
-    return device
 
 
 class ModelSource:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe._checkpoint.reading import Checkpoint
+from bitlathe._extras import is_pretrained
 from bitlathe._formats.entry import Entry, Foreign, join
-from bitlathe._models import is_pretrained
-from bitlathe._plan import slots
 from bitlathe._shards import Shard, cut
+from bitlathe._slots import slots
 from bitlathe._weight import QuantizedWeight
 from bitlathe.nn._layers import float_class, is_conv1d
 from bitlathe.nn._state import SUFFIXES, Header, from_tensors

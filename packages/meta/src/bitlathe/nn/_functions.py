@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bitlathe._linear import linear
+from bitlathe._operators.linear import linear
 from bitlathe.nn import _writes
+from bitlathe.nn._read_only import guard, read_only
 
 if TYPE_CHECKING:
     from bitlathe.nn._tensor import QuantizedTensor
@@ -49,8 +50,8 @@ def eager(
     elif func == _SET_DATA:
         return _writes.set_data(*args)
     elif func in _EXPORTS:
-        values = _writes.read_only(args[0].dequantize())
-        return _writes.guard(func, (values, *args[1:]), kwargs)
+        values = read_only(args[0].dequantize())
+        return guard(func, (values, *args[1:]), kwargs)
     elif func in _SET_REQUIRES_GRAD:
         result = func(*args, **kwargs)
         args[0]._trains = args[0].requires_grad
@@ -62,10 +63,10 @@ def eager(
             _writes.make_float(target)
     result = traced(func, args, kwargs)
     if type(result) is Tensor and _is_reshape(cls, func, args) and not result.is_meta:
-        return _writes.read_only(result)
+        return read_only(result)
     if isinstance(result, tuple | list) and any(_is_stray_view(cls, item) for item in result):
-        return type(result)(map(_writes.read_only, result))
-    return _writes.read_only(result) if _is_stray_view(cls, result) else result
+        return type(result)(map(read_only, result))
+    return read_only(result) if _is_stray_view(cls, result) else result
 
 
 def _linear(

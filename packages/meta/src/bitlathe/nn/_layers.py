@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bitlathe._arguments import check_flag
 from bitlathe._matrix import try_linear
-from bitlathe._operators import is_watched
+from bitlathe._modes import is_watched
 from bitlathe._rounding import round_weight
 from bitlathe.nn._module import QuantizedModule
 from bitlathe.nn._tensor import DTYPES, QuantizedTensor

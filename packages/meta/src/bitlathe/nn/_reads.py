@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from bitlathe._linear import embedding, linear
-from bitlathe._operators import is_watched, ops
+from bitlathe._modes import is_watched
+from bitlathe._operators.embedding import embedding
+from bitlathe._operators.linear import linear
+from bitlathe._torch_ops import ops
 from bitlathe._weight import QuantizedWeight
 from bitlathe_core.format import FLOAT_DTYPES
 

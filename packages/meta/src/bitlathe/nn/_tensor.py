@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe._forms import read_form, split_experts, stored_form
 from bitlathe._matrix import Matrix, layouts
-from bitlathe._operators import is_watched, read_form, split_experts, stored_form
+from bitlathe._modes import is_watched
 from bitlathe._weight import QuantizedWeight
 from bitlathe.nn import _functions, _reads, _writes
 

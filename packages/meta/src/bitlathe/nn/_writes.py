@@ -10,10 +10,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
     from bitlathe.nn._tensor import QuantizedTensor
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 _NOT_WRITING = {"requires_grad_", "detach_", "share_memory_"}
-_FIX = "assign to weight[...] or weight.data, or call bitlathe.dequantize(model) first"
+FIX = "assign to weight[...] or weight.data, or call bitlathe.dequantize(model) first"
 
 
 def targets(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -101,7 +100,7 @@ def make_float(tensor: QuantizedTensor) -> None:
             become(tensor, tensor.dequantize())
         else:
             raise RuntimeError(
-                f"cannot write to this view of a quantized weight that has since changed; {_FIX}"
+                f"cannot write to this view of a quantized weight that has since changed; {FIX}"
             )
 
 
@@ -129,49 +128,4 @@ def refuse(func: torch._ops.OpOverload, args: Sequence[Any]) -> Any:
     # DistributedDataParallel copies the first rank's parameters over every rank's equal ones.
     if func is torch.ops.aten.copy_.default and torch.equal(args[0], args[1]):
         return args[0]
-    raise RuntimeError(f"{func} cannot write to a quantized weight; {_FIX}")
-
-
-class ReadOnlyTensor(Tensor):
-    """A slice or reshaping of a quantized tensor. It is a copy, so a write to it would be lost."""
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        is_written = any(isinstance(target, cls) for target in targets(func, args, kwargs or {}))
-        if not is_written and not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
-            return guard(func, args, kwargs or {})
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-
-def read_only(values: Tensor) -> Tensor:
-    return (values if values.requires_grad else values.detach()).as_subclass(ReadOnlyTensor)
-
-
-def guard(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs a function that only reads its read-only arguments, and keeps their views read-only."""
-    if any(isinstance(target, ReadOnlyTensor) for target in targets(func, args, kwargs)):
-        raise RuntimeError(f"cannot write through a slice of a quantized weight; {_FIX}")
-    result = func(*args, **kwargs)
-    if not (args and isinstance(args[0], ReadOnlyTensor)):
-        return result
-    if isinstance(result, numpy.ndarray):
-        result.flags.writeable = False
-
-    def keep(value: Tensor) -> Tensor:
-        is_view = type(value) is Tensor and torch._C._is_alias_of(value, args[0])  # type: ignore[attr-defined]
-        return read_only(value) if is_view else value
-
-    return result if isinstance(result, torch.Size) else tree_map_only(Tensor, keep, result)
+    raise RuntimeError(f"{func} cannot write to a quantized weight; {FIX}")

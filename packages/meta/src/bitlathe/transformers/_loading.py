@@ -18,9 +18,9 @@ from transformers.core_model_loading import ConversionOps, WeightRenaming, renam
 from transformers.integrations.accelerate import get_device
 
 from bitlathe._checkpoint.reading import Checkpoint
-from bitlathe._models import install
-from bitlathe._plan import make_plan, slots
+from bitlathe._plan import make_plan
 from bitlathe._rounding import round_weight
+from bitlathe._slots import install, slots
 from bitlathe._weight import QuantizedWeight
 from bitlathe.nn import _offload
 from bitlathe.nn._state import SUFFIXES, Header, to_tensors

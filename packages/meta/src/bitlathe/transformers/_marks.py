@@ -9,8 +9,8 @@ from torch import nn
 
 from bitlathe._checkpoint.description import describe
 from bitlathe._checkpoint.folder import METHOD
-from bitlathe._models import model_bytes
 from bitlathe._plan import Settings
+from bitlathe._slots import model_bytes
 from bitlathe.transformers._config import BitlatheConfig
 
 _MARKS = ("hf_quantizer", "quantization_method", "_weight_conversions", "get_memory_footprint")

@@ -10,16 +10,16 @@ import torch
 
 from bitlathe import _reference
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, needs_operator
-from bitlathe._dense._operands import (
+from bitlathe._modes import is_transformed, needs_operator
+from bitlathe._operators.operands import (
     check_bias,
     check_memory,
     check_operands,
     is_transposed,
     laid_out,
 )
-from bitlathe._dense._shortcut import Shortcuts, fingerprint
-from bitlathe._operators import is_transformed
+from bitlathe._operators.shortcut import Shortcuts, fingerprint
+from bitlathe._torch_ops import define
 from bitlathe_core.contract import SCALE_BLOCKS, ScaledMatmulCall, Scheme
 from bitlathe_core.format import FLOAT_DTYPES
 
@@ -186,10 +186,6 @@ def _fake(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
     return a.new_empty(a.shape[0], b.shape[1], dtype=rest[3])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    """The gradient of the bias needs no input."""
-
-
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if any(ctx.needs_input_grad[:4]):
         raise RuntimeError(
@@ -203,6 +199,5 @@ _operator = define(
     "ScalarType out_dtype, float alpha) -> Tensor",
     _run,
     _fake,
-    _save,
     _backward,
 )

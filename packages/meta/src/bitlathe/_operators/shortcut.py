@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from bitlathe._choice import CACHE_SIZE
-from bitlathe._matrix import PLAIN_TYPES
-from bitlathe._operators import is_watched
+from bitlathe._modes import PLAIN_TYPES, is_watched
 
 
 def fingerprint(option: object, *tensors: Any) -> Hashable | None:

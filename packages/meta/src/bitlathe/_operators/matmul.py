@@ -10,16 +10,16 @@ import torch
 
 from bitlathe import _reference
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, needs_operator
-from bitlathe._dense._operands import (
+from bitlathe._modes import is_transformed, needs_operator
+from bitlathe._operators.operands import (
     check_bias,
     check_memory,
     check_operands,
     is_transposed,
     laid_out,
 )
-from bitlathe._dense._shortcut import Shortcuts, fingerprint
-from bitlathe._operators import is_transformed
+from bitlathe._operators.shortcut import Shortcuts, fingerprint
+from bitlathe._torch_ops import define
 from bitlathe_core.contract import MatmulCall
 from bitlathe_core.format import FLOAT_DTYPES
 
@@ -177,6 +177,6 @@ _operator = define(
     "matmul(Tensor a, Tensor b, Tensor? bias, str? activation) -> Tensor",
     _run,
     _fake,
-    _save,
     _backward,
+    _save,
 )

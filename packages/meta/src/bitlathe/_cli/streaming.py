@@ -1,4 +1,4 @@
-"""The loop behind `bitlathe generate`."""
+"""The loop behind `bitlathe generate`, which hands over text as it comes."""
 
 from __future__ import annotations
 

@@ -1,8 +1,4 @@
-"""`linear` and embedding look-up on a quantized weight.
-
-Each goes straight to a kernel when it can, and through a torch operator when a compiler, a tracer
-or autograd must see the call.
-"""
+"""`bitlathe.linear`."""
 
 from __future__ import annotations
 
@@ -12,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._arguments import check_flag
+from bitlathe._arguments import check_flag, check_linear
 from bitlathe._choice import explainable
-from bitlathe._matrix import PLAIN_TYPES, Matrix, try_linear
-from bitlathe._operators import check_indices, check_linear, is_transformed, is_watched, ops
+from bitlathe._matrix import Matrix, try_linear
+from bitlathe._modes import is_transformed, is_watched, needs_operator
+from bitlathe._torch_ops import ops
 from bitlathe._weight import QuantizedWeight
 from bitlathe_core.contract import LinearCall
 
@@ -45,7 +42,7 @@ def linear(
     x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     if not torch.compiler.is_compiling() and is_transformed():
         return torch.nn.functional.linear(x, weight.dequantize(dtype), bias)
-    if is_watched() or x.is_meta or _needs_operator(x) or _needs_operator(bias):
+    if needs_operator(x, bias) or x.is_meta:
         operator = ops.linear_no_grad if _is_compiling_inference() else ops.linear
         through_operator: Tensor = operator(x, *weight._operands(), bias, exact)
         return through_operator
@@ -56,13 +53,6 @@ def _is_compiling_inference() -> bool:
     """torch.compile compiles again when gradients are enabled; an exported program could not."""
     compiler = torch.compiler
     return compiler.is_compiling() and not (compiler.is_exporting() or torch.is_grad_enabled())
-
-
-def _needs_operator(tensor: Tensor | None) -> bool:
-    """Autograd and tensor subclasses take part only through torch's dispatcher."""
-    if tensor is None:
-        return False
-    return type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def _checked(
@@ -90,12 +80,3 @@ def _checked(
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return w, matrix, torch.get_autocast_dtype(kind), exact
     return w, matrix, x.dtype, exact
-
-
-def embedding(indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """Those rows of an [N, K] weight, as a [..., K] tensor of a dtype that kernels write."""
-    check_indices(indices, weight.device)
-    if is_watched() or indices.is_meta or type(indices) not in PLAIN_TYPES:
-        rows: Tensor = ops.embedding(indices, *weight._operands(), dtype)
-        return rows
-    return weight._matrices[0].embedding(indices, dtype)

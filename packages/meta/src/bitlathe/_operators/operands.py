@@ -1,20 +1,21 @@
-"""Checks on operands, and their layout for kernels."""
+"""The operands of `matmul`, `scaled_matmul` and `mul`: checks, and their layout for kernels."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from bitlathe._arguments import check_dense
 
-def check_operands(operation: str, **operands: object) -> None:
+
+def check_operands(operation: str, **operands: Any) -> None:
     """Raises unless all are dense tensors on one device. The bias may be None."""
     device = None
     for name, value in operands.items():
         if value is None and name == "bias":
             continue
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{operation}: {name} must be a tensor; got {type(value).__name__}")
-        if value.layout is not torch.strided or value.is_nested:
-            raise TypeError(f"{operation}: {name} must be dense, not sparse or nested")
+        check_dense(operation, name, value)
         if device is None:
             device = value.device
         elif value.device != device:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from bitlathe._choice import choose, explainable
-from bitlathe._dense._dispatch import define, needs_operator
-from bitlathe._dense._operands import check_memory, resolved
-from bitlathe._operators import is_transformed
+from bitlathe._modes import is_transformed, needs_operator
+from bitlathe._operators.operands import check_memory, resolved
+from bitlathe._torch_ops import define
 from bitlathe_core.contract import MulCall
 
 Operand = torch.Tensor | complex
@@ -115,5 +115,5 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 _operator = define(
-    "mul(Tensor? a, Tensor? b, Scalar? number) -> Tensor", _run_operator, _fake, _save, _backward
+    "mul(Tensor? a, Tensor? b, Scalar? number) -> Tensor", _run_operator, _fake, _backward, _save
 )

@@ -1,0 +1,81 @@
+"""What commands print: results on stdout, and notes and progress on stderr."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from bitlathe._quality import progress
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def write(text: str, errors: str = "replace") -> None:
+    """Prints to stdout at once. `errors` says what stands for a character that it cannot hold."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, errors).decode(encoding), end="", flush=True)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """A progress bar on a terminal, which follows transformers' loops; elsewhere, one line."""
+    from transformers.utils import logging
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        note(f"{description}...")
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(description, total=None)
+
+    def follow(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_ours = args and kwargs.get("desc") == "Loading weights"
+        return bar.track(args[0], task_id=task) if is_ours else factory(*args, **kwargs)
+
+    previous = logging.set_tqdm_hook(follow)
+    try:
+        with bar:
+            yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """A bar for each stage on a terminal; elsewhere, a line now and then."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
+    bar = Progress(*columns, console=console, disable=not console.is_terminal)
+    started = printed = 0.0
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal started, printed
+        now = time.monotonic()
+        if not done:
+            started = printed = now
+            bar.add_task(stage, total=total, left="")
+            if bar.disable:
+                note(f"{stage}...")
+            return
+        minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
+        left = f"{done}/{total}, {minutes}:{seconds:02} left"
+        bar.update(bar.task_ids[-1], completed=done, left=left if done < total else "done")
+        if bar.disable and done < total and (done == 1 or now - printed >= _SECONDS_BETWEEN_LINES):
+            printed = now
+            note(f"{stage}: {left}")
+
+    token = progress.listener.set(show)
+    try:
+        with bar:
+            yield
+    finally:
+        progress.listener.reset(token)

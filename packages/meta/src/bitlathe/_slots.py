@@ -1,0 +1,67 @@
+"""The places where a model holds its parameters, and putting quantized ones there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from bitlathe.nn._layers import quantized_class
+from bitlathe.nn._tensor import QuantizedTensor
+
+
+class Slot(NamedTuple):
+    """A place where a model holds a parameter."""
+
+    module: nn.Module
+    attribute: str
+    key: str
+    """As in a state dict."""
+
+    @property
+    def name(self) -> str:
+        """As in a report: the layer's name, or the parameter's where a module has several."""
+        return self.key.rpartition(".")[0] if self.attribute == "weight" else self.key
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor = self.module._parameters[self.attribute]
+        assert tensor is not None
+        return tensor
+
+
+def slots(model: nn.Module) -> Iterator[Slot]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in module._parameters.items():
+            if tensor is not None:
+                yield Slot(module, attribute, f"{prefix}.{attribute}".lstrip("."))
+
+
+def install(slot: Slot, parameter: Tensor) -> None:
+    slot.module._parameters[slot.attribute] = parameter  # type: ignore[assignment]
+    if isinstance(parameter, QuantizedTensor):
+        slot.module.__class__ = quantized_class(type(slot.module))
+
+
+@contextmanager
+def replacing(changes: Iterable[tuple[Slot, Tensor]]) -> Iterator[ExitStack]:
+    """Puts parameters in their slots. They are taken out again if the block does not finish."""
+    with ExitStack() as undo:
+        for slot, parameter in changes:
+            undo.callback(setattr, slot.module, "__class__", type(slot.module))
+            undo.callback(slot.module._parameters.__setitem__, slot.attribute, slot.tensor)  # type: ignore[arg-type]
+            install(slot, parameter)
+        yield undo
+        undo.pop_all()
+
+
+def model_bytes(model: nn.Module) -> int:
+    return sum(
+        tensor.quantized.nbytes
+        if isinstance(tensor, QuantizedTensor)
+        else tensor.numel() * tensor.element_size()
+        for tensor in (*model.parameters(), *model.buffers())
+        if not nn.parameter.is_lazy(tensor)
+    )
