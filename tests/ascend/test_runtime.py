@@ -12,6 +12,7 @@ from ascend.helpers import assert_same, integers, weight
 import bitlathe
 from bitlathe_ascend import _runtime
 from bitlathe_ascend._backend import AscendBackend
+from bitlathe_ascend._bindings import native, native_dtype
 from bitlathe_core.contract import DequantizeCall, LinearCall
 from bitlathe_core.errors import BackendAbsent
 from bitlathe_core.format import WeightInfo
@@ -22,7 +23,7 @@ def test_the_backend_is_ready():
 
 
 def test_the_module_links_neither_torch_nor_cann():
-    command = ["readelf", "--dynamic", _runtime.native().__file__]
+    command = ["readelf", "--dynamic", native.__file__]
     lines = subprocess.check_output(command, text=True).splitlines()
     needed = "".join(line for line in lines if "NEEDED" in line)
     assert "libc.so" in needed
@@ -113,8 +114,8 @@ def test_a_row_too_long_for_32_bits_is_declined():
 
 def test_the_sanitizer_sees_one_element_past_a_tensor(stand_in):
     """So the conformance suite would see it too."""
-    x, float32 = integers(5).npu(), _runtime.native_dtype(torch.float32)
+    x, float32 = integers(5).npu(), native_dtype(torch.float32)
     too_long = x.data_ptr(), float32, (6,), (1,)
-    _runtime.launch(_runtime.native().Device.mul, 0, float32, too_long, 2.0, too_long)
+    _runtime.launch(native.Device.mul, 0, float32, too_long, 2.0, too_long)
     assert ctypes.CDLL("libascendcl.so").aclrtSynchronizeDevice() == 507035
     assert "AddressSanitizer: heap-buffer-overflow" in stand_in.faults.pop()

@@ -12,6 +12,7 @@ from bitlathe_core import LibraryNotFound
 from bitlathe_core.errors import BackendAbsent
 from bitlathe_cuda import _libraries
 from bitlathe_cuda._backend import CudaBackend
+from bitlathe_cuda._bindings import native
 
 
 def test_importing_and_constructing_load_nothing():
@@ -76,7 +77,7 @@ def test_only_the_major_version_of_torch_will_do(monkeypatch):
 
 
 def test_a_missing_symbol_is_named(tmp_path, monkeypatch):
-    symbols = set(_libraries.native().CublasLt.symbols()) - {"cublasLtMatmulAlgoGetHeuristic"}
+    symbols = set(native.CublasLt.symbols()) - {"cublasLtMatmulAlgoGetHeuristic"}
     source = "".join(f'extern "C" void {symbol}() {{}}' for symbol in symbols)
     command = [COMPILER, "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcublasLt.so.14"]
     subprocess.run(command, input=source, text=True, check=True)

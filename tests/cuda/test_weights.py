@@ -75,6 +75,15 @@ def test_a_damaged_weight_never_reaches_a_kernel(machine, spoil):
         kernel.run(torch.ones(16), (spoil(*counting_weight()),), None)
 
 
+def test_a_weight_whose_storage_was_freed_never_reaches_a_kernel(machine):
+    made, (data,) = machine(), counting_weight()
+    kernel = made.backend.select(LinearCall(CPU, torch.float32, 1, INFO, False))
+    data.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="with no memory behind it"):
+        kernel.run(torch.ones(16), (data,), None)
+    assert not made.driver.launches
+
+
 def test_a_misaligned_weight_works(machine):
     kernel = machine().backend.select(LinearCall(CPU, torch.float32, 1, INFO, False))
     shifted = torch.cat([torch.zeros(1, dtype=torch.uint8), *counting_weight()])[1:]

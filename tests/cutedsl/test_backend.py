@@ -57,6 +57,22 @@ def test_misaligned_codes(backend):
     assert out.tolist() == [[32 * 1 + 32 * 2 + 64] * 8]
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda it: it[:4], lambda it: it.to("meta"), lambda it: it[:1].expand(8, 1), freed]
+)
+def test_a_damaged_weight_never_reaches_a_kernel(backend, spoil):
+    codes = torch.zeros(8, 32, dtype=torch.uint8, device=DEVICE)
+    scales = torch.ones(8, 1, dtype=torch.float16, device=DEVICE)
+    x, offsets = torch.ones(1, 64, device=DEVICE), spoil(scales.clone())
+    with pytest.raises(ValueError, match="the cutedsl kernels need 16 contiguous bytes"):
+        backend.select(linear_call()).run(x, (codes, scales, offsets), None)
+
+
 def test_choosing_a_kernel_compiles_nothing(backend, monkeypatch):
     monkeypatch.delattr(_compiler, "launcher")
     assert isinstance(backend.select(linear_call()), Kernel)

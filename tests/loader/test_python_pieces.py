@@ -60,6 +60,23 @@ def test_the_package_then_build_then_cmake_out(first, checkout, place_module):
     assert output == f"{checkout / PLACES[first]}/vendor/_native.abi3.so\n"
 
 
+def test_a_lazy_import_waits_for_the_first_attribute(checkout, place_module):
+    program = """
+        import sys
+        from bitlathe_core import import_native
+        module = import_native("vendor", lazy=True)
+        assert "vendor._native" not in sys.modules
+        try:
+            print(module.__file__, hasattr(module, "nothing"))
+        except ImportError as error:
+            print(error)
+    """
+    assert "vendor._native is not built" in python(program, PYTHONPATH=checkout / PLACES[0])
+    place_module(checkout / "cmake-out")
+    output = python(program, PYTHONPATH=checkout / PLACES[0])
+    assert output == f"{checkout}/cmake-out/vendor/_native.abi3.so False\n"
+
+
 def test_a_missing_module_says_how_to_build_it(checkout, place_module, tmp_path):
     here = tmp_path / "here"
     place_module(here / "cmake-out")

@@ -13,7 +13,7 @@ import bitlathe
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall
 from bitlathe_core.errors import BackendAbsent
 from bitlathe_core.format import WeightInfo
-from bitlathe_mps import _kernels, _runtime
+from bitlathe_mps import _compiler, _kernels, _runtime
 
 
 def weight_and_values(n, k, bits=4):
@@ -129,7 +129,7 @@ def test_a_call_is_one_allocation_and_one_launch(backend, monkeypatch):
 
 def test_a_failure_to_compile_names_the_way_out():
     with pytest.raises(bitlathe.BitlatheError, match=r"(?s)BITLATHE_DISABLE=mps.*kBits"):
-        _runtime.compiled("vector.metal", "#include <metal_stdlib>\n", "multiply")
+        _compiler.compiled("vector.metal", "#include <metal_stdlib>\n", "multiply")
 
 
 @pytest.fixture

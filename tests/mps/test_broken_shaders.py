@@ -10,7 +10,7 @@ from simt.program import KernelError
 from bitlathe_core.errors import BitlatheError
 from bitlathe_core.testing import Conformance
 from bitlathe_core.testing._weight_cases import DequantizeCase, EmbeddingCase, LinearCase
-from bitlathe_mps import _runtime
+from bitlathe_mps import _compiler
 
 WEIGHT = 3, 48, (17, 600), torch.float32, torch.float16
 FEW, MANY = (LinearCase(*WEIGHT, rows, True, True, "lossless") for rows in (5, 17))
@@ -20,13 +20,15 @@ WRONG, OVERRUN = (AssertionError, "is wrong in"), (KernelError, "heap-buffer-ove
 @pytest.fixture
 def sabotage(monkeypatch):
     def sabotage(pattern, replacement):
-        read = _runtime.read
-        monkeypatch.setattr(_runtime, "read", lambda name: re.sub(pattern, replacement, read(name)))
+        read = _compiler.read
+        monkeypatch.setattr(
+            _compiler, "read", lambda name: re.sub(pattern, replacement, read(name))
+        )
 
-    _runtime.compiled.cache_clear()
-    monkeypatch.setattr(_runtime, "_library", _runtime._library.__wrapped__)
+    _compiler.compiled.cache_clear()
+    monkeypatch.setattr(_compiler, "_library", _compiler._library.__wrapped__)
     yield sabotage
-    _runtime.compiled.cache_clear()
+    _compiler.compiled.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,12 @@ from hypothesis import strategies as st
 from bitlathe_core.contract import LinearCall
 from bitlathe_core.format import WeightInfo
 from bitlathe_core.testing import Conformance
-from bitlathe_mps._runtime import native, native_dtype
+from bitlathe_mps._bindings import native, native_dtype
 
 
 def plan(rows, n, k, cores=10):
-    half = native().Dtype.float16
-    return native().plan_linear(
-        native().Weight(n, k, 4, min(k, 64), half), half, rows, False, cores
-    )
+    half = native.Dtype.float16
+    return native.plan_linear(native.Weight(n, k, 4, min(k, 64), half), half, rows, False, cores)
 
 
 def constant(launch, name):
@@ -64,10 +62,8 @@ def test_the_quick_conformance_set_meets_every_kind_of_launch():
     for case in Conformance.cases():
         if isinstance(call := case.call(torch.device("cpu")), LinearCall):
             info = call.weight
-            weight = native().Weight(*info[:3], info.group_length, native_dtype(info.scale_dtype))
-            launch = native().plan_linear(
-                weight, native_dtype(call.dtype), call.rows, call.exact, 1
-            )
+            weight = native.Weight(*info[:3], info.group_length, native_dtype(info.scale_dtype))
+            launch = native.plan_linear(weight, native_dtype(call.dtype), call.rows, call.exact, 1)
             kinds |= {launch.name, 1 << launch.sizes[-1], f"{constant(launch, 'kRows')} rows"}
             kinds |= set(re.findall(r"Tile = \w+", launch.prelude))
             widths.add((launch.shader, info.bits, constant(launch, "kLastSpanIsShort")))

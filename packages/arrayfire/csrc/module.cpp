@@ -15,7 +15,7 @@ using namespace bitlathe::arrayfire;
 namespace {
 
 using Dims = std::array<dim_t, 4>;
-using NoGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 struct Library {
   SharedApi api;
@@ -67,7 +67,7 @@ void bind_queries(nb::class_<Library>& library) {
            })
       .def(
           "device_count", [](const Library& l) { return AF_QUERY(*l.api, af_get_device_count); },
-          NoGil())
+          WithoutGil())
       .def("active_device", [](const Library& l) { return AF_QUERY(*l.api, af_get_device); })
       .def("has_doubles", [](const Library& l,
                              int device) { return AF_QUERY(*l.api, af_get_dbl_support, device); })
@@ -97,7 +97,7 @@ void bind_memory(nb::class_<Library>& library) {
             AF_CALL(*l.api, af_create_array, out.destination(), data, 4, dims.data(), type);
             return out;
           },
-          NoGil())
+          WithoutGil())
       .def(
           "empty",
           [](const Library& l, const Dims& dims, int type) {
@@ -105,7 +105,7 @@ void bind_memory(nb::class_<Library>& library) {
             AF_CALL(*l.api, af_create_handle, out.destination(), 4, dims.data(), type);
             return out;
           },
-          NoGil())
+          WithoutGil())
       .def("idle_bytes",
            [](const Library& l) {
              size_t held = 0, used = 0, buffers = 0;
@@ -122,7 +122,7 @@ void bind_memory(nb::class_<Library>& library) {
             if (outer != device) l.api->af_set_device(outer);
             l.api->check("af_device_gc", code);
           },
-          NoGil());
+          WithoutGil());
 }
 
 void bind_array(nb::module_& m) {
@@ -136,9 +136,9 @@ void bind_array(nb::module_& m) {
             }
             AF_CALL(a.api(), af_get_data_ptr, reinterpret_cast<void*>(address), a.handle());
           },
-          NoGil())
+          WithoutGil())
       .def(
-          "evaluate", [](const Array& a) { AF_CALL(a.api(), af_eval, a.handle()); }, NoGil())
+          "evaluate", [](const Array& a) { AF_CALL(a.api(), af_eval, a.handle()); }, WithoutGil())
       .def(
           "slice",
           [](const Array& a, size_t dim, dim_t start, dim_t stop) {
@@ -147,34 +147,35 @@ void bind_array(nb::module_& m) {
             ranges.at(dim) = {static_cast<double>(start), static_cast<double>(stop - 1), 1};
             return AF_DERIVE(af_index, a, 4, ranges.data());
           },
-          NoGil())
+          WithoutGil())
       .def(
           "take",
           [](const Array& a, unsigned dim, const Array& indices) {
             return AF_DERIVE(af_lookup, a, indices.handle(), dim);
           },
-          NoGil())
+          WithoutGil())
       .def(
           "reshape",
           [](const Array& a, const Dims& dims) { return AF_DERIVE(af_moddims, a, 4, dims.data()); },
-          NoGil())
+          WithoutGil())
       .def(
-          "cast", [](const Array& a, int type) { return AF_DERIVE(af_cast, a, type); }, NoGil())
+          "cast", [](const Array& a, int type) { return AF_DERIVE(af_cast, a, type); },
+          WithoutGil())
       .def(
           "matmul",
           [](const Array& a, const Array& b, bool transpose_a, bool transpose_b) {
             return AF_DERIVE(af_matmul, a, b.handle(), transpose_a, transpose_b);
           },
-          NoGil())
-      .def("__add__", AF_BROADCASTING(af_add), NoGil())
-      .def("__mul__", AF_BROADCASTING(af_mul), NoGil())
-      .def("__and__", AF_BROADCASTING(af_bitand), NoGil())
-      .def("__lshift__", AF_BROADCASTING(af_bitshiftl), NoGil())
-      .def("__rshift__", AF_BROADCASTING(af_bitshiftr), NoGil());
+          WithoutGil())
+      .def("__add__", AF_BROADCASTING(af_add), WithoutGil())
+      .def("__mul__", AF_BROADCASTING(af_mul), WithoutGil())
+      .def("__and__", AF_BROADCASTING(af_bitand), WithoutGil())
+      .def("__lshift__", AF_BROADCASTING(af_bitshiftl), WithoutGil())
+      .def("__rshift__", AF_BROADCASTING(af_bitshiftr), WithoutGil());
 }
 
 void bind_opencl(nb::module_& m) {
-  m.attr("OPENCL_SYMBOLS") = bitlathe::required_symbols<OpenCl>();
+  m.def("opencl_symbols", &bitlathe::required_symbols<OpenCl>);
   nb::class_<Kernel>(m, "Kernel")
       .def("__init__",
            [](Kernel* self, const Library& l, nb::handle opencl, const char* source,
@@ -184,7 +185,7 @@ void bind_opencl(nb::module_& m) {
              new (self) Kernel(l.api, cl, source, name, options);
            })
       .def("largest_group", &Kernel::largest_group)
-      .def("launch", &Kernel::launch, NoGil());
+      .def("launch", &Kernel::launch, WithoutGil());
 }
 
 // A driver's message need not be valid UTF-8, so it is passed as bytes.
@@ -203,7 +204,7 @@ void translate(const std::exception_ptr& pointer, void*) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Libraries, kernels and weights may live until the process ends.
   nb::register_exception_translator(translate);
-  m.attr("SYMBOLS") = bitlathe::required_symbols<Api>();
+  m.def("symbols", &bitlathe::required_symbols<Api>);
 
   nb::class_<Library> library(m, "Library");
   library.def("__init__", [](Library* self, nb::handle loaded) {

@@ -51,8 +51,6 @@ class Device {
     cores_ = static_cast<uint32_t>(cores);
   }
 
-  uint32_t cores() const { return cores_; }
-
   bool launch(Address stream, const Linear& call) const {
     return launch(kernels_.bitlathe_linear, stream, call, "launching linear");
   }
@@ -156,8 +154,8 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // cached kernels live as long as the process
 
   nb::exception<AclError>(m, "AclError", PyExc_RuntimeError);
-  m.attr("ACL_SYMBOLS") = bitlathe::required_symbols<Acl>();
-  m.attr("KERNEL_SYMBOLS") = bitlathe::required_symbols<Kernels>();
+  m.def("acl_symbols", &bitlathe::required_symbols<Acl>);
+  m.def("kernel_symbols", &bitlathe::required_symbols<Kernels>);
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", kFloat32)
@@ -179,7 +177,6 @@ NB_MODULE(_native, m) {
 
   nb::class_<Device>(m, "Device")
       .def(nb::init<nb::handle, nb::handle, int32_t>())
-      .def_prop_ro("cores", &Device::cores)
       .def("linear", &linear)
       .def("dequantize", &dequantize)
       .def("mul", &mul);

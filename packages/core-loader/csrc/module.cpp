@@ -44,7 +44,7 @@ std::uintptr_t address(const Handle& handle, const nb::bytes& name) {
   return reinterpret_cast<std::uintptr_t>(system::address(handle.library, symbol));
 }
 
-nb::list loaded_paths() {
+nb::typed<nb::list, nb::bytes> loaded_paths() {
   nb::list paths;
   for (const system::Path& path : system::loaded_paths()) {
     paths.append(nb::bytes(path.data(), path.size()));

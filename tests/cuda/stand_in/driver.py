@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
 
 class FakeCompiler:
-    """Writes what was asked for in place of machine code. test_compile.py runs the real one."""
+    """Writes what was asked for in place of machine code. test_compiler.py runs the real one."""
 
     architectures = (75, 80, 86, 89, 90, 100, 120)
 

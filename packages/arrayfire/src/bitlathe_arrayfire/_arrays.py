@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from bitlathe_arrayfire._runtime import Array, Device
+from bitlathe_arrayfire._bindings import native
+from bitlathe_arrayfire._runtime import Device
 
 MAX_ELEMENTS = 2**31 - 1
 """Of one array. ArrayFire's kernels index with `int`."""
@@ -29,26 +30,26 @@ TYPES = {
 
 
 def _dims(shape: Sequence[int]) -> tuple[int, ...]:
-    """ArrayFire is column-major, so the same memory has the dimensions in reverse."""
+    """ArrayFire is column-major, so the same memory has the dimensions in reverse: always four."""
     return (*reversed(shape), 1, 1, 1, 1)[:4]
 
 
-def upload(device: Device, tensor: torch.Tensor) -> Array:
+def upload(device: Device, tensor: torch.Tensor) -> native.Array:
     tensor = tensor.contiguous()
     return device.api.upload(tensor.data_ptr(), _dims(tensor.shape), TYPES[tensor.dtype])
 
 
-def empty(device: Device, shape: Sequence[int], dtype: torch.dtype) -> Array:
+def empty(device: Device, shape: Sequence[int], dtype: torch.dtype) -> native.Array:
     return device.api.empty(_dims(shape), TYPES[dtype])
 
 
-def download(array: Array, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def download(array: native.Array, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     array.download(tensor.data_ptr(), math.prod(shape), TYPES[dtype])
     return tensor
 
 
-def constant(device: Device, key: Hashable, make: Callable[[], torch.Tensor]) -> Array:
+def constant(device: Device, key: Hashable, make: Callable[[], torch.Tensor]) -> native.Array:
     """A small array that is uploaded once for each device."""
     if key not in device.constants:
         device.constants[key] = upload(device, make())

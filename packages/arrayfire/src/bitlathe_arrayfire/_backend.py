@@ -14,6 +14,7 @@ from bitlathe_arrayfire._libraries import BackendType
 from bitlathe_arrayfire._runtime import Device
 from bitlathe_core import Library
 from bitlathe_core.contract import Backend, Call, Kernel, LinearCall, MatmulCall, MulCall, Refusal
+from bitlathe_core.tensors import dtype_name
 
 _OPENCL_GPU = 4
 
@@ -90,7 +91,7 @@ def _refusal(device: Device, call: Call) -> Refusal | None:
     elif isinstance(call, MulCall):
         largest = 0
         if call.dtype not in _kernels.MUL_TYPES:
-            allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in _kernels.MUL_TYPES)
+            allowed = ", ".join(map(dtype_name, _kernels.MUL_TYPES))
             return Refusal(f"a {call.dtype} result; it takes {allowed}")
     else:
         return Refusal(f"it does not offer {call.operation}")

@@ -1,14 +1,13 @@
-"""`linear` for few rows on OpenCL: linear.cl reads the packed weight, and no tile is written."""
+"""`linear` for few rows on OpenCL: _device/linear.cl reads the packed weight, with no tile."""
 
 from __future__ import annotations
-
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from bitlathe_arrayfire import _arrays, _layout, _libraries
+from bitlathe_arrayfire import _arrays, _layout
+from bitlathe_arrayfire._bindings import native
+from bitlathe_arrayfire._compiler import compiled
 from bitlathe_arrayfire._libraries import BackendType
 from bitlathe_arrayfire._runtime import Device
 from bitlathe_arrayfire._weights import DeviceWeight
@@ -47,14 +46,12 @@ def linear(device: Device, x: torch.Tensor, weight: DeviceWeight) -> torch.Tenso
     return _arrays.download(out, shape, torch.float32)[:rows, : info.n].contiguous()
 
 
-def _compile(device: Device, bits: int, rows: int) -> tuple[Any, int, int]:
+def _compile(device: Device, bits: int, rows: int) -> tuple[native.Kernel, int, int]:
     """The kernel, and the shape of the largest work-group that the device gives it."""
-    source = (Path(__file__).parent / "_device/linear.cl").read_text("utf-8")
     widths = (*_layout.PLANES[bits], 0, 0)
     macros = {f"WIDTH{plane}": widths[plane] for plane in range(3)}
     macros |= {"ROWS": rows, "MAX_ITEMS": _LANES * _MAX_SLICES}
-    options = " ".join(f"-D {name}={value}" for name, value in macros.items())
-    kernel = _libraries.native().Kernel(device.api, _libraries.opencl(), source, "linear", options)
+    kernel = compiled(device, "linear", macros)
     items = kernel.largest_group()
     lanes = min(_LANES, items)
     return kernel, lanes, min(_MAX_SLICES, items // lanes)

@@ -11,14 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+from bitlathe_arrayfire._bindings import native
 from bitlathe_core import (
     Attempt,
     Library,
     LibraryNotFound,
     LibrarySpec,
-    import_native,
     load_library,
 )
 
@@ -36,11 +35,6 @@ class BackendType(enum.Enum):
     oneapi = 8
     cpu = 1
     unified = 0
-
-
-@cache
-def native() -> Any:
-    return import_native("bitlathe_arrayfire")
 
 
 def log(message: str) -> None:
@@ -62,7 +56,7 @@ def load(kind: BackendType) -> Library:
         stem(kind),
         filenames(kind),
         env=["AF_PATH"],
-        symbols=native().SYMBOLS,
+        symbols=native.symbols(),
         folders=default_folders(),
         fix=FIX,
         # The unified library has no version of its own: it gives that of a backend.
@@ -79,7 +73,7 @@ def load(kind: BackendType) -> Library:
 
 
 def read_version(library: Library) -> str:
-    return ".".join(map(str, native().Library(library).version()))
+    return ".".join(map(str, native.Library(library).version()))
 
 
 def default_folders() -> list[str | Path]:
@@ -163,8 +157,8 @@ def strays(kind: BackendType) -> Iterator[Attempt]:
 def opencl() -> Library:
     """A library that gives the very OpenCL functions that ArrayFire calls."""
     arrayfire = load(BackendType.opencl)
-    if all(map(arrayfire.has, native().OPENCL_SYMBOLS)):  # dlsym also searches a library's imports
+    if all(map(arrayfire.has, native.opencl_symbols())):  # dlsym also searches a library's imports
         return arrayfire
     names = ["OpenCL.dll", "libOpenCL.so.1"]
     fix = "install your GPU's OpenCL driver"
-    return _load(LibrarySpec("OpenCL", names, symbols=native().OPENCL_SYMBOLS, fix=fix))
+    return _load(LibrarySpec("OpenCL", names, symbols=native.opencl_symbols(), fix=fix))

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bitlathe_arrayfire import _libraries
+from bitlathe_arrayfire._bindings import native
 from bitlathe_arrayfire._errors import ArrayFireError
 from bitlathe_arrayfire._libraries import BackendType
 from bitlathe_core import Attempt, Library, LibraryNotFound
 from bitlathe_core.errors import BackendAbsent
-
-Array = Any
-"""A `_native.Array`. Its dimensions are a tensor's in reverse, and there are always four."""
 
 # Our reasons to reject a file that the system's loader would accept, or crash on.
 _LOADS_ANYWAY = ("it is truncated", "it lacks the symbols", "its version")
@@ -28,7 +26,7 @@ class Runtime:
 
     kind: BackendType
     library: Library
-    api: Any
+    api: native.Library
     devices: dict[tuple[int, int], Device] = field(default_factory=dict)
 
     def device(self) -> Device:
@@ -41,14 +39,14 @@ class Runtime:
 
 @dataclass(eq=False)
 class Device:
-    api: Any
+    api: native.Library
     kind: BackendType
     """Never `unified`, but the backend behind it."""
     index: int
     tested: bool = False
     weights: dict[int, Any] = field(default_factory=dict)
-    constants: dict[object, Array] = field(default_factory=dict)
-    kernels: dict[object, Any] = field(default_factory=dict)
+    constants: dict[object, native.Array] = field(default_factory=dict)
+    kernels: dict[object, tuple[native.Kernel, int, int]] = field(default_factory=dict)
 
     def free_idle(self) -> None:
         """ArrayFire keeps the memory of released arrays for reuse, until it is told otherwise."""
@@ -152,7 +150,7 @@ def _start_first(kinds: Sequence[BackendType], skipped: list[Attempt]) -> Runtim
 def _start(kind: BackendType) -> Runtime:
     if kind not in _started:
         library = _load_unified() if kind is BackendType.unified else _libraries.load(kind)
-        api = _libraries.native().Library(library)
+        api = native.Library(library)
         try:
             count = api.device_count()
         except ArrayFireError as error:

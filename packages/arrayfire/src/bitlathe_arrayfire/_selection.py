@@ -39,7 +39,7 @@ class Backend:
         return [kind for kind in BackendType if kind.value & mask]
 
     def get_backend_count(self) -> int:
-        return int(_runtime.current().api.backend_count())
+        return _runtime.current().api.backend_count()
 
     def get_backend_id(self, array: ctypes.c_void_p) -> BackendType:
         """The backend of a live `af_array`."""
@@ -47,7 +47,7 @@ class Backend:
 
     def get_device_id(self, array: ctypes.c_void_p) -> int:
         """The device of a live `af_array`."""
-        return int(_runtime.current().api.device_of(_handle("get_device_id", array)))
+        return _runtime.current().api.device_of(_handle("get_device_id", array))
 
     def __repr__(self) -> str:
         return f"<ArrayFire backend {self.backend_type.name}: {self.library.path}>"

@@ -8,8 +8,9 @@ import torch
 from torch.nn.functional import pad
 
 from bitlathe_arrayfire import _arrays, _layout
+from bitlathe_arrayfire._bindings import native
 from bitlathe_arrayfire._layout import CODES_PER_WORD
-from bitlathe_arrayfire._runtime import Array, Device
+from bitlathe_arrayfire._runtime import Device
 from bitlathe_arrayfire._weights import DeviceWeight
 from bitlathe_core.format import WeightInfo
 
@@ -42,7 +43,7 @@ def _spans(info: WeightInfo) -> int:
     return _layout.words(info) // math.gcd(_layout.words(info), _layout.words_per_group(info))
 
 
-def _unpack(device: Device, weight: DeviceWeight, start: int, rows: int) -> Array:
+def _unpack(device: Device, weight: DeviceWeight, start: int, rows: int) -> native.Array:
     """Those rows as a float32 array of (rows, K).
 
     One expression broadcasts over (rows, code in word, word in span, span). ArrayFire fuses it into
@@ -67,7 +68,7 @@ def _unpack(device: Device, weight: DeviceWeight, start: int, rows: int) -> Arra
     return tile.reshape((rows, words * CODES_PER_WORD, 1, 1))
 
 
-def _factors(device: Device, weight: DeviceWeight, start: int, rows: int) -> Array:
+def _factors(device: Device, weight: DeviceWeight, start: int, rows: int) -> native.Array:
     """The scales and offsets of those rows, as a float32 array of (rows, 1, 2, spans)."""
     info, spans = weight.info, _spans(weight.info)
     factors = weight.factors.reshape((_layout.padded_rows(info), 1, 2, info.groups))
@@ -83,7 +84,7 @@ def _factors(device: Device, weight: DeviceWeight, start: int, rows: int) -> Arr
     return factors
 
 
-def _integers(device: Device, *values: int) -> Array:
+def _integers(device: Device, *values: int) -> native.Array:
     """A uint32 array of (1, values)."""
     return _arrays.constant(
         device, values, lambda: torch.tensor(values, dtype=torch.uint32, device="cpu")[:, None]

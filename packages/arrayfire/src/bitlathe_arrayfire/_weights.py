@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from bitlathe_arrayfire import _arrays, _layout, _runtime
+from bitlathe_arrayfire._bindings import native
 from bitlathe_arrayfire._errors import ArrayFireError
-from bitlathe_arrayfire._runtime import Array, Device
+from bitlathe_arrayfire._runtime import Device
 from bitlathe_core.contract import Parts
 from bitlathe_core.format import WeightInfo
 
@@ -19,8 +20,8 @@ _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 class DeviceWeight(NamedTuple):
     info: WeightInfo
-    planes: list[Array]
-    factors: Array
+    planes: list[native.Array]
+    factors: native.Array
     """16-bit ones are integers: ArrayFire has no bfloat16, and devices may lack float16."""
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from bitlathe_ascend import _cann, _kernels, _mul, _runtime
+from bitlathe_ascend import _cann, _kernels, _libraries, _mul, _overrides, _runtime
 from bitlathe_core import Library
 from bitlathe_core.contract import (
     Backend,
@@ -46,8 +46,8 @@ class AscendBackend(Backend):
 
     def probe(self) -> None:
         if self.has_simt:
-            _runtime.kernel_library()
-            _runtime.acl_library()
+            _libraries.kernel_library()
+            _libraries.acl_library()
 
     def select(self, call: Call) -> Kernel | Refusal:
         if not self.has_simt:
@@ -72,7 +72,7 @@ class AscendBackend(Backend):
         return _cann.linear(call)
 
     def overrides(self) -> Sequence[Override]:
-        return _mul.overrides() if self.has_simt else ()
+        return _overrides.mul() if self.has_simt else ()
 
     def details(self) -> Mapping[str, str]:
         return {
@@ -82,4 +82,4 @@ class AscendBackend(Backend):
         }
 
     def libraries(self) -> Sequence[Library]:
-        return [_runtime.acl_library(), _runtime.kernel_library()] if self.has_simt else ()
+        return [_libraries.acl_library(), _libraries.kernel_library()] if self.has_simt else ()

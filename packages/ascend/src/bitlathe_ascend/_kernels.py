@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitlathe_ascend import _runtime
-from bitlathe_ascend._runtime import launch, native, native_dtype
+from bitlathe_ascend._bindings import native, native_dtype
+from bitlathe_ascend._runtime import launch
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts
 from bitlathe_core.format import WeightInfo
+from bitlathe_core.tensors import address, check_memory
 
 MAX_K = 2**31 - 1
 FEW_ROWS = 8
@@ -22,15 +23,14 @@ TILE_BYTES = 32 << 20
 
 def linear(call: LinearCall) -> Kernel:
     info, rows, dtype = call.weight, call.rows, native_dtype(call.dtype)
-    multiply = native().Device.linear
+    multiply = native.Device.linear
     needs_float32 = call.exact and call.dtype == torch.float32
 
     def fused(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
-        index = x.get_device()
         x, bias = _plain(x), None if bias is None else _plain(bias)
         out = x.new_empty((*x.shape[:-1], info.n))
-        addresses = x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-        launch(multiply, index, *_weight(info, parts, index), dtype, rows, *addresses)
+        addresses = x.data_ptr(), address(bias), out.data_ptr()
+        launch(multiply, x.get_device(), *_weight(info, parts, x.device), dtype, rows, *addresses)
         return out
 
     def tiled(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
@@ -79,9 +79,8 @@ def _multiply_tiles(
 def _write_rows(
     info: WeightInfo, parts: Parts, out: Tensor, *, indices: int = 0, first: int = 0
 ) -> Tensor:
-    index = out.get_device()
     rows = native_dtype(out.dtype), indices, first, len(out), out.data_ptr()
-    launch(native().Device.dequantize, index, *_weight(info, parts, index), *rows)
+    launch(native.Device.dequantize, out.get_device(), *_weight(info, parts, out.device), *rows)
     return out
 
 
@@ -92,26 +91,16 @@ def _plain(tensor: Tensor) -> Tensor:
     return cast
 
 
-def _weight(info: WeightInfo, parts: Parts, index: int) -> list[Any]:
+def _weight(info: WeightInfo, parts: Parts, device: torch.device) -> list[object]:
     """A weight's shape and addresses, once it is sure that a kernel can read that much there."""
     shape, sizes = _native_shape(info)
-    arguments = [shape]
-    for part, size in zip(parts, sizes, strict=True):
-        address, is_there = part.data_ptr(), part.get_device() == index
-        if not (address and is_there and part.nbytes == size and part.is_contiguous()):
-            raise ValueError(
-                f"the ascend kernels need {size} contiguous bytes on npu:{index}, got a "
-                f"{part.dtype} tensor of shape {list(part.shape)} on {part.device}"
-                + ("" if address else ", with no memory behind it")
-            )
-        arguments.append(address)
-    return arguments
+    for part, nbytes in zip(parts, sizes, strict=True):
+        check_memory("ascend", part, nbytes, device)
+    return [shape, *map(address, parts)]
 
 
 @lru_cache(maxsize=1024)
-def _native_shape(info: WeightInfo) -> tuple[Any, tuple[int, int, int]]:
+def _native_shape(info: WeightInfo) -> tuple[native.WeightShape, tuple[int, int, int]]:
     """The shape as the kernels take it, and the bytes in each part."""
     sizes = info.n, info.k, info.row_bytes, info.groups, info.group_length
-    shape = native().WeightShape(*sizes, info.bits, native_dtype(info.scale_dtype))
-    factor_bytes = info.n * info.groups * info.scale_dtype.itemsize
-    return shape, (info.n * info.row_bytes, factor_bytes, factor_bytes)
+    return native.WeightShape(*sizes, info.bits, native_dtype(info.scale_dtype)), info.stored_bytes

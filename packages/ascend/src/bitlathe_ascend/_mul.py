@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe_ascend._runtime import has_plain_format, launch, native, native_dtype
+from bitlathe_ascend._bindings import native, native_dtype
+from bitlathe_ascend._runtime import has_plain_format, launch
 from bitlathe_core.contract import Kernel, MulCall, Refusal
 from bitlathe_core.format import FLOAT_DTYPES
-from bitlathe_core.overrides import Override
 
 DTYPES = (*FLOAT_DTYPES, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MAX_DIMS = 8
@@ -28,18 +28,6 @@ def select(call: MulCall) -> Kernel | Refusal:
         return multiply(a, b) if accepts(a, b) else torch.mul(a, b)
 
     return Kernel("simt mul", run)
-
-
-def overrides() -> list[Override]:
-    """`multiply` and its variants are written in terms of these, so they are covered too."""
-    key = "PrivateUse1"
-    return [
-        Override("aten::mul.Tensor", key, multiply, accepts),
-        Override("aten::mul.Scalar", key, multiply, accepts),
-        Override("aten::mul.out", key, multiply, accepts),
-        Override("aten::mul_.Tensor", key, _multiply_in_place, _accepts_in_place),
-        Override("aten::mul_.Scalar", key, _multiply_in_place, _accepts_in_place),
-    ]
 
 
 def accepts(a: Any, b: Any, *, out: Tensor | None = None) -> bool:
@@ -63,16 +51,8 @@ def multiply(a: Any, b: Any, *, out: Tensor | None = None) -> Tensor:
     if out is None:
         out = _empty_product(a, b, dtype)
     operands = _operand(a), _operand(b), _operand(out)
-    launch(native().Device.mul, out.get_device(), native_dtype(dtype), *operands)
+    launch(native.Device.mul, out.get_device(), native_dtype(dtype), *operands)
     return out
-
-
-def _accepts_in_place(a: Any, b: Any) -> bool:
-    return accepts(a, b, out=a)
-
-
-def _multiply_in_place(a: Tensor, b: Any) -> Tensor:
-    return multiply(a, b, out=a)
 
 
 def _is_on_device(value: object) -> bool:

@@ -1,30 +1,22 @@
-"""torch_npu, the libraries, and the way onto torch_npu's stream."""
+"""torch_npu: its chip, its tensors' formats, and the way onto its stream."""
 
 from __future__ import annotations
 
-import glob
 import importlib
 import importlib.util
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlathe_ascend._compiler import Options, Toolchain, cann_roots, library_name
-from bitlathe_core import Library, LibrarySpec, import_native, load_library
-from bitlathe_core.cache import cached_file
+from bitlathe_ascend._bindings import native
+from bitlathe_ascend._libraries import acl_library, kernel_library
 from bitlathe_core.errors import BackendAbsent
 
 ND = 2
 """ACL's name for a tensor's plain format."""
 _PLAIN_FORMATS = frozenset({0, 1, ND, 30})  # and NCHW, NHWC and NCDHW
-
-
-@cache
-def native() -> Any:
-    return import_native("bitlathe_ascend")
 
 
 @cache
@@ -46,55 +38,14 @@ def chip_name() -> str:
     return str(npu.get_device_name())
 
 
-def acl_library() -> Library:
-    """The copy that torch_npu has loaded."""
-    spec = LibrarySpec(
-        "ascendcl",
-        filenames=["libascendcl.so"],
-        symbols=native().ACL_SYMBOLS,
-        folders=[str(root) for root in cann_roots()],
-        fix="install a CANN release that supports this chip, and source its set_env.sh",
-    )
-    return load_library(spec)
-
-
-def kernel_file(options: Options) -> Path:
-    """The wheel's library if it was built with these options, or else one from the cache."""
-    name = library_name(options)
-    prebuilt = Path(native().__file__).parent / "prebuilt" / name
-    if prebuilt.is_file():
-        return prebuilt
-    toolchain = Toolchain.find()
-    key = name + toolchain.identity()
-    return cached_file("ascend", name, key, lambda file: toolchain.compile(options, file))
-
-
 @cache
-def kernel_library() -> Library:
-    file = kernel_file(Options.from_environment())
-    spec = LibrarySpec(
-        "bitlathe_ascend",
-        filenames=[file.name],
-        symbols=native().KERNEL_SYMBOLS,
-        folders=[glob.escape(str(file.parent))],
-        fix="source CANN's set_env.sh; after a change of CANN, reinstall bitlathe-ascend",
-    )
-    return load_library(spec)
-
-
-@cache
-def native_device(index: int) -> Any:
-    return native().Device(acl_library(), kernel_library(), index)
-
-
-@cache
-def native_dtype(dtype: torch.dtype) -> Any:
-    return getattr(native().Dtype, str(dtype).removeprefix("torch."))
+def _native_device(index: int) -> native.Device:
+    return native.Device(acl_library(), kernel_library(), index)
 
 
 def launch(method: Callable[..., bool], index: int, *arguments: object) -> None:
     """Queues a kernel on the current stream of a device, after all that torch_npu has queued."""
-    plugin, device = torch_npu(), native_device(index)
+    plugin, device = torch_npu(), _native_device(index)
     # This getter waits until torch_npu's task queue is empty. Its NoWait twin does not.
     stream = plugin._C._npu_getCurrentRawStream(index)
     if not stream:

@@ -39,7 +39,7 @@ Table bind_functions(nanobind::handle library) {
 
 // The names of a table's required functions, for the `symbols` of a LibrarySpec.
 template <class Table>
-nanobind::list required_symbols() {
+nanobind::typed<nanobind::list, nanobind::str> required_symbols() {
   nanobind::list symbols;
   [[maybe_unused]] Table table{{[&symbols](const char* symbol, bool required) -> std::uintptr_t {
     if (required) symbols.append(symbol);

@@ -1,5 +1,7 @@
 """The errors and warnings that every bitlathe package shares."""
 
+__all__ = ["BackendAbsent", "BitlatheError", "CheckpointError", "FallbackWarning", "NoBackendError"]
+
 
 class BitlatheError(Exception):
     """The base of bitlathe's own errors. Bad arguments raise ValueError or TypeError instead."""

@@ -9,6 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+__all__ = [
+    "FLOAT_DTYPES",
+    "StoredWeight",
+    "WeightInfo",
+    "dequantize",
+    "pack_codes",
+    "unpack_codes",
+]
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -33,6 +42,12 @@ class WeightInfo(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return -(-self.k * self.bits // 8)
+
+    @property
+    def stored_bytes(self) -> tuple[int, int, int]:
+        """The sizes of the codes, the scales and the offsets."""
+        factor_bytes = self.n * self.groups * self.scale_dtype.itemsize
+        return self.n * self.row_bytes, factor_bytes, factor_bytes
 
 
 class StoredWeight(NamedTuple):

@@ -6,13 +6,13 @@ import struct
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from bitlathe_core import Library
 from bitlathe_core.cache import cached_file
-from bitlathe_cuda._libraries import native
+from bitlathe_cuda._bindings import native
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 """The enum Type of _device/ptx.cuh."""
@@ -63,13 +63,12 @@ def target(capability: int, known: Sequence[int]) -> str | None:
 
 class Compiler:
     def __init__(self, library: Library) -> None:
-        self._nvrtc = native().Nvrtc.bind(library)
+        self._nvrtc = native.Nvrtc.bind(library)
         # The version has no patch number, so the file's size stands in for one.
         self._identity = library.version, library.path.stat().st_size
-        self.architectures: list[int] = self._nvrtc.architectures()
+        self.architectures = self._nvrtc.architectures()
 
-    def compile(self, variant: Variant, target: str, options: Sequence[str] = ()) -> Any:
-        """Returns the `.image` and the `.log`."""
+    def compile(self, variant: Variant, target: str, options: Sequence[str] = ()) -> native.Output:
         return self._nvrtc.compile(*_job(variant, target, options))
 
     def image(self, variant: Variant, target: str) -> bytes:

@@ -7,28 +7,17 @@ cuBLASLt is column-major, and sees each of our matrices as its transpose. So it 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bitlathe_cuda._libraries import native
+from bitlathe_core.tensors import address, aligned
+from bitlathe_cuda._bindings import native, native_dtype
 
 ALIGNMENT = 16
+"""In bytes, of what cuBLASLt and our own kernels read."""
 _WORKSPACE_ALIGNMENT = 256
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    """A dense tensor, or its copy with the same strides if it is a view that starts off a line."""
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def value_bits(dtype: torch.dtype) -> int:
-    return 4 if dtype == torch.float4_e2m1fn_x2 else 8 * dtype.itemsize
 
 
 class Product(NamedTuple):
@@ -51,38 +40,35 @@ class Product(NamedTuple):
     scaling: str | None = None
     """One of "tensor", "row", "mxfp8" and "nvfp4"."""
 
-    def native(self) -> Any:
-        m, n, k, module = self.m, self.n, self.k, native()
+    def column_major(self) -> native.Product:
+        m, n, k = self.m, self.n, self.k
         compute = {torch.float64: "float64", torch.int8: "int32"}.get(self.a_dtype, "float32")
         epilogue = "_".join(filter(None, ("bias" if self.bias_dtype else None, self.activation)))
-        return module.Product(
+        return native.Product(
             a=_matrix(self.b_dtype, *((n, k) if self.b_transposed else (k, n))),
             b=_matrix(self.a_dtype, *((k, m) if self.a_transposed else (m, k))),
             d=_matrix(self.out_dtype, m, n, self.out_pitch),
             transpose_a=self.b_transposed,
             transpose_b=self.a_transposed,
             batch=self.batch,
-            compute=module.Compute["tf32" if self.tf32 else compute],
-            epilogue=module.Epilogue[epilogue or "none"],
-            bias=self.bias_dtype and _dtype(self.bias_dtype),
-            scaling=self.scaling and module.Scaling[self.scaling],
+            compute=native.Compute["tf32" if self.tf32 else compute],
+            epilogue=native.Epilogue[epilogue or "none"],
+            bias=native_dtype(self.bias_dtype) if self.bias_dtype else None,
+            scaling=native.Scaling[self.scaling] if self.scaling else None,
         )
 
 
-def _dtype(dtype: torch.dtype) -> Any:
-    return native().Dtype[str(dtype).removeprefix("torch.")]
-
-
-def _matrix(dtype: torch.dtype, rows: int, columns: int, pitch: int | None = None) -> Any:
-    return native().Matrix(_dtype(dtype), columns, rows, pitch or columns, value_bits(dtype))
+def _matrix(dtype: torch.dtype, rows: int, columns: int, pitch: int | None = None) -> native.Matrix:
+    value_bits = 4 if dtype == torch.float4_e2m1fn_x2 else 8 * dtype.itemsize
+    return native.Matrix(native_dtype(dtype), columns, rows, pitch or columns, value_bits)
 
 
 class Plan:
     """A product with its algorithm."""
 
-    def __init__(self, plan: Any, stream: Callable[[], int]) -> None:
+    def __init__(self, plan: native.Plan, stream: Callable[[], int]) -> None:
         self._run, self._stream = plan.run, stream
-        self._workspace_bytes: int = plan.workspace_bytes
+        self._workspace_bytes = plan.workspace_bytes
 
     def run(
         self,
@@ -94,8 +80,9 @@ class Plan:
         alpha: float = 1.0,
     ) -> None:
         """`out` starts at a multiple of ALIGNMENT. The others are copied if they do not."""
-        a, b, bias = aligned(a), aligned(b), None if bias is None else aligned(bias)
-        scale_a, scale_b = map(aligned, scales) if scales else (None, None)
+        a, b = aligned(a, ALIGNMENT), aligned(b, ALIGNMENT)
+        bias = None if bias is None else aligned(bias, ALIGNMENT)
+        scale_a, scale_b = (aligned(it, ALIGNMENT) for it in scales) if scales else (None, None)
         # torch's allocator keeps a pool for each stream and each graph, so a workspace that lasts
         # for one call is shared with nothing that could run at the same time.
         workspace, start = None, 0
@@ -104,5 +91,5 @@ class Plan:
             workspace = out.new_empty(size, dtype=torch.uint8)
             start = workspace.data_ptr()
             start += -start % _WORKSPACE_ALIGNMENT
-        operands = map(address, (b, a, out, bias, scale_b, scale_a))
-        self._run(self._stream(), *operands, start, alpha)
+        operands = address(b), address(a), address(out), address(bias)
+        self._run(self._stream(), *operands, address(scale_b), address(scale_a), start, alpha)

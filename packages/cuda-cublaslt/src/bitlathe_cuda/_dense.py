@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from bitlathe_core.contract import Kernel, MatmulCall, Refusal, ScaledMatmulCall
+from bitlathe_core.tensors import address
 from bitlathe_cuda._compiler import ARGUMENTS, TYPES, Variant
-from bitlathe_cuda._cublaslt import Plan, Product, address
+from bitlathe_cuda._cublaslt import Plan, Product
 from bitlathe_cuda._kernels import MAX_COUNT
 from bitlathe_cuda._runtime import Gpu, lacks_capability
 
@@ -156,9 +157,8 @@ def _lay_out_scales(
     if scaling == "tensor":
         return scale_a, scale_b
     if scaling == "row":
-        return scale_a.view(-1).expand(call.m).contiguous(), scale_b.view(-1).expand(
-            call.n
-        ).contiguous()
+        rows, columns = scale_a.view(-1).expand(call.m), scale_b.view(-1).expand(call.n)
+        return rows.contiguous(), columns.contiguous()
     a, b = scale_a.view(torch.uint8), scale_b.view(torch.uint8).T
     if scaling == "nvfp4":  # The hardware ignores a scale's sign, so a negative one becomes NaN.
         a, b = (scale.masked_fill(scale > 0x80, 0x7F) for scale in (a, b))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts, Refusal
+from bitlathe_core.tensors import address, aligned
 from bitlathe_cuda import _launches
 from bitlathe_cuda._compiler import ARGUMENTS, TYPES, Variant
-from bitlathe_cuda._cublaslt import ALIGNMENT, Product, address, aligned
+from bitlathe_cuda._cublaslt import ALIGNMENT, Product
 from bitlathe_cuda._layout import CHUNK, FRAGMENTS, PANEL, Extent
 from bitlathe_cuda._runtime import Gpu
 
@@ -48,7 +50,7 @@ def _fused(gpu: Gpu, call: LinearCall) -> Kernel | Refusal:
         data = extent.checked(parts, device)
         out = x.new_empty((*x.shape[:-1], n))
         # Flattened first: with more dimensions, `pad` may answer in channels-last order.
-        x = torch.nn.functional.pad(x.view(-1, k), (0, padding)) if padding else aligned(x)
+        x = pad(x.view(-1, k), (0, padding)) if padding else aligned(x, ALIGNMENT)
         weight = extent.argument(data, 0, n)
         arguments = pack(x.data_ptr(), address(bias), out.data_ptr(), *weight, *sizes)
         gpu.function(variant).launch(gpu.stream(), *grid, arguments)
@@ -75,7 +77,7 @@ def _by_slabs(gpu: Gpu, call: LinearCall) -> Kernel | None:
     variant = _launches.dequantize(info, dtype)
 
     def run(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
-        data, x = extent.checked(parts, call.device), aligned(x)
+        data, x = extent.checked(parts, call.device), aligned(x, ALIGNMENT)
         out, slab = x.new_empty((*x.shape[:-1], info.n)), x.new_empty((step, info.k))
         for start in range(0, info.n, step):
             stop = min(start + step, info.n)

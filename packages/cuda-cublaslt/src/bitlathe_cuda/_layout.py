@@ -9,7 +9,8 @@ from torch import Tensor
 
 from bitlathe_core.contract import Layout, Parts
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes, unpack_codes
-from bitlathe_cuda._cublaslt import aligned
+from bitlathe_core.tensors import aligned, check_memory
+from bitlathe_cuda._cublaslt import ALIGNMENT
 
 PANEL = 64
 CHUNK = 64
@@ -37,12 +38,8 @@ class Extent:
     def checked(self, parts: Parts, device: torch.device) -> Tensor:
         """The weight's bytes, once it is sure that a kernel can read them all."""
         (data,) = parts
-        if data.nbytes != self.bytes or data.device != device or not data.is_contiguous():
-            raise ValueError(
-                f"the cuda kernels need {self.bytes} contiguous bytes on {device}, got a "
-                f"{data.dtype} tensor of shape {list(data.shape)} on {data.device}"
-            )
-        return aligned(data)
+        check_memory("cuda", data, self.bytes, device)
+        return aligned(data, ALIGNMENT)
 
     def argument(self, data: Tensor, start: int, stop: int) -> tuple[int, ...]:
         """The kernels' struct Weight for some rows. `start` is the first of a panel."""

@@ -6,28 +6,22 @@ import ctypes
 import glob
 import os
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bitlathe_core import Library, LibrarySpec, import_native, load_library
+from bitlathe_core import Library, LibrarySpec, load_library
+from bitlathe_cuda._bindings import native
 
 ENV = "BITLATHE_CUDA_PATH"
 MAJORS = (13, 12)
-
-
-@cache
-def native() -> Any:
-    return import_native("bitlathe_cuda")
 
 
 def driver() -> Library:
     spec = LibrarySpec(
         "the CUDA driver",
         ["libcuda.so.1", "nvcuda.dll"],
-        symbols=native().Driver.symbols(),
+        symbols=native.Driver.symbols(),
         fix="install NVIDIA's driver; in a container, pass the GPU through",
     )
     return load_library(spec)
@@ -35,13 +29,13 @@ def driver() -> Library:
 
 def cublaslt() -> Library:
     names = ("libcublasLt.so.{}", "cublasLt64_{}.dll", "libcublasLt.so")
-    symbols = native().CublasLt.symbols()
+    symbols = native.CublasLt.symbols()
     return _from_toolkit("cuBLASLt", names, symbols, _cublaslt_version, "nvidia-cublas")
 
 
 def nvrtc() -> Library:
     names = ("libnvrtc.so.{}", "nvrtc64_{}0_0.dll", "libnvrtc.so")
-    symbols = [*native().Nvrtc.symbols(), "nvrtcVersion"]
+    symbols = [*native.Nvrtc.symbols(), "nvrtcVersion"]
     library = _from_toolkit("NVRTC", names, symbols, _nvrtc_version, "nvidia-cuda-nvrtc")
     # NVRTC opens this by its bare name, and some wheels give it no path to find it by.
     major, minor = str(library.version).split(".")

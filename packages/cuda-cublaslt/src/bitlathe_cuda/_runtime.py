@@ -5,16 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import Any
 
 import torch
 
 from bitlathe_core import Library, LibraryNotFound
 from bitlathe_core.errors import BackendAbsent
 from bitlathe_cuda import _libraries
+from bitlathe_cuda._bindings import native
 from bitlathe_cuda._compiler import Compiler, Variant, target
 from bitlathe_cuda._cublaslt import Plan, Product
-from bitlathe_cuda._libraries import native
 
 MIN_CAPABILITY = 80
 PLANS_KEPT = 256
@@ -39,15 +38,15 @@ def _check_gpus() -> None:
         )
     if not torch.cuda.is_available():
         raise BackendAbsent("torch sees no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    driver = native().Driver.bind(_libraries.driver())
-    devices = [native().Device(driver, ordinal) for ordinal in range(torch.cuda.device_count())]
+    driver = native.Driver.bind(_libraries.driver())
+    devices = [native.Device(driver, ordinal) for ordinal in range(torch.cuda.device_count())]
     best = max(map(_capability, devices))
     if best < MIN_CAPABILITY:
         raise BackendAbsent(lacks_capability(best, MIN_CAPABILITY))
 
 
-def _capability(device: Any) -> int:
-    return int(10 * device.major() + device.minor())
+def _capability(device: native.Device) -> int:
+    return 10 * device.major() + device.minor()
 
 
 def lacks_capability(present: int, needed: int) -> str:
@@ -56,8 +55,8 @@ def lacks_capability(present: int, needed: int) -> str:
 
 class Runtime:
     def __init__(self, driver: Library, cublaslt: Library, compiler: Compiler) -> None:
-        self.driver = native().Driver.bind(driver)
-        self.cublaslt = native().CublasLt.bind(cublaslt)
+        self.driver = native.Driver.bind(driver)
+        self.cublaslt = native.CublasLt.bind(cublaslt)
         self.compiler = compiler
         self._gpus: dict[int, Gpu] = {}
         self._lock = threading.Lock()
@@ -72,30 +71,30 @@ class Runtime:
 class Gpu:
     def __init__(self, runtime: Runtime, ordinal: int) -> None:
         self.ordinal = ordinal
-        self._device = device = native().Device(runtime.driver, ordinal)
-        self._handle = native().Handle(runtime.cublaslt, device)
+        self._device = device = native.Device(runtime.driver, ordinal)
+        self._handle = native.Handle(runtime.cublaslt, device)
         self._compiler = runtime.compiler
-        self.name: str = device.name()
+        self.name = device.name()
         self.capability = _capability(device)
         """90 for 9.0."""
-        self.multiprocessors: int = device.multiprocessors()
-        self.shared_bytes: int = device.shared_bytes()
+        self.multiprocessors = device.multiprocessors()
+        self.shared_bytes = device.shared_bytes()
         """The most that one block may have."""
         self.target = target(self.capability, runtime.compiler.architectures)
-        self.cublaslt_version: int = runtime.cublaslt.version()
-        self.function: Callable[[Variant], Any] = cache(self._load)
+        self.cublaslt_version = runtime.cublaslt.version()
+        self.function: Callable[[Variant], native.Function] = cache(self._load)
         self.plan: Callable[[Product], Plan | None] = lru_cache(PLANS_KEPT)(self._plan)
 
     def stream(self) -> int:
         """torch's current stream, without the microseconds that a Stream object costs."""
         return torch._C._cuda_getCurrentRawStream(self.ordinal)
 
-    def _load(self, variant: Variant) -> Any:
+    def _load(self, variant: Variant) -> native.Function:
         assert self.target, "the backend refuses this GPU"
         image = self._compiler.image(variant, self.target)
-        return native().Function(self._device, image, variant.kernel)
+        return native.Function(self._device, image, variant.kernel)
 
     def _plan(self, product: Product) -> Plan | None:
         workspace_limit = (32 if self.capability >= 90 else 4) << 20  # as NVIDIA recommends
-        plan = native().Plan(self._handle, product.native(), workspace_limit)
+        plan = native.Plan(self._handle, product.column_major(), workspace_limit)
         return Plan(plan, self.stream) if plan.found else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from bitlathe_core.contract import Kernel, LinearCall, Parts, Refusal
+from bitlathe_core.tensors import aligned, check_memory
 from bitlathe_cutedsl import _compiler, _runtime
 from bitlathe_cutedsl._variant import MAX_WARPS, OUTPUTS, WARP, WIDEST_LOAD, Variant
 
@@ -30,26 +31,24 @@ def linear(call: LinearCall, *, signed: bool = False) -> Kernel | Refusal:
         )
     threads = WARP * min(MAX_WARPS, _pieces(info.k // span, WARP))
     sizes = rows, info.n, info.k, info.group_length, blocks, threads
+    part_bytes = info.stored_bytes[: 2 if signed else 3]
     function = None
 
     def run(x: torch.Tensor, parts: Parts, bias: torch.Tensor | None) -> torch.Tensor:
         nonlocal function
+        for part, nbytes in zip(parts, part_bytes, strict=True):
+            check_memory("cutedsl", part, nbytes, device)
         if function is None:
             function = _compiler.launcher(variant, target)
         codes, scales = parts[:2]
         offsets = None if signed else parts[2]
-        if span > 1:
-            x, codes = _aligned(x), _aligned(codes)
+        if span > 1:  # Copying a misaligned view costs less than narrow loads would.
+            x, codes = aligned(x, WIDEST_LOAD), aligned(codes, WIDEST_LOAD)
         out = x.new_empty((*x.shape[:-1], info.n))
         _runtime.launch(function, device, (x, codes, scales, offsets, bias, out), sizes)
         return out
 
     return Kernel(str(variant), run, fallback=rows > FEW_ROWS)
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """Only a view can be misaligned, and copying it costs less than narrow loads would."""
-    return tensor.clone() if tensor.data_ptr() % WIDEST_LOAD else tensor
 
 
 def _pieces(size: int, piece: int) -> int:

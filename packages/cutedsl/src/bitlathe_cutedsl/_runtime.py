@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bitlathe_core.contract import Refusal
+from bitlathe_core.tensors import address
 
 TARGETS = (
     "sm_80",
@@ -39,7 +40,7 @@ def launch(
     sizes: Sequence[int],
 ) -> None:
     """Calls a compiled launcher with addresses, sizes and the device's current stream."""
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    addresses = map(address, tensors)
     with torch.cuda.device(device.index):
         # torch.cuda.current_stream would take longer than the launch.
         function(*addresses, *sizes, torch._C._cuda_getCurrentRawStream(device.index))

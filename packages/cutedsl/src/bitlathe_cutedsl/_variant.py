@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bitlathe_core.contract import LinearCall
+from bitlathe_core.tensors import dtype_name
 
 WARP = 32
 MAX_WARPS = 4
@@ -34,8 +35,8 @@ class Variant:
         info = call.weight
         span = next(span for span in SPANS if info.k % span == 0 and info.group_length % span == 0)
         rows = next((rows for rows in ROW_TILES if call.rows <= rows), ROW_TILES[-1])
-        dtype, scale_dtype = (str(t).removeprefix("torch.") for t in (call.dtype, info.scale_dtype))
-        return cls(info.bits, span, rows, dtype, scale_dtype, signed)
+        dtypes = dtype_name(call.dtype), dtype_name(info.scale_dtype)
+        return cls(info.bits, span, rows, *dtypes, signed)
 
     def __str__(self) -> str:
         kind = "int" if self.signed else "uint"

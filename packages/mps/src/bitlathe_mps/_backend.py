@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from bitlathe_core import import_native
 from bitlathe_core.contract import (
     Backend,
     Call,
@@ -17,6 +18,7 @@ from bitlathe_core.contract import (
     Refusal,
 )
 from bitlathe_mps import _kernels, _runtime
+from bitlathe_mps._bindings import native
 
 _FEWEST_CORES = 7
 """Of any Apple GPU in a Mac."""
@@ -35,7 +37,7 @@ class MpsBackend(Backend):
 
     def probe(self) -> None:
         _ = self.gpu
-        _runtime.native()
+        import_native("bitlathe_mps")
 
     def select(self, call: Call) -> Kernel | Refusal:
         if not isinstance(call, LinearCall | EmbeddingCall | DequantizeCall):
@@ -59,5 +61,5 @@ class MpsBackend(Backend):
             "GPU": self.gpu.name,
             "cores": str(self.gpu.cores or "unknown"),
             "macOS": self.gpu.macos,
-            "planner": _runtime.native().__file__,
+            "planner": native.__file__,
         }

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts
 from bitlathe_core.format import WeightInfo
-from bitlathe_mps._runtime import compiled, native, native_dtype
+from bitlathe_mps._bindings import native, native_dtype
+from bitlathe_mps._compiler import compiled
 
 
 class _Launch:
     """A native plan as Python objects, so that a call converts nothing."""
 
-    def __init__(self, plan: Any, kernel: str) -> None:
+    def __init__(self, plan: native.Launch, kernel: str) -> None:
         self._source = plan.shader, plan.prelude, kernel
         self._sizes = (*plan.sizes, 0), (*plan.sizes, 1)
         self._threads, self._group_size = plan.threads, plan.group_size
@@ -27,7 +26,7 @@ class _Launch:
 
 def linear(call: LinearCall, cores: int) -> Kernel:
     weight, dtype, n = _native_weight(call.weight), native_dtype(call.dtype), call.weight.n
-    plan = native().plan_linear(weight, dtype, call.rows, call.exact, cores)
+    plan = native.plan_linear(weight, dtype, call.rows, call.exact, cores)
     launch = _Launch(plan, "multiply")
 
     def run(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
@@ -43,7 +42,7 @@ def embedding(call: EmbeddingCall) -> Kernel:
     weight, dtype = _native_weight(call.weight), native_dtype(call.dtype)
 
     def run(indices: Tensor, parts: Parts) -> Tensor:
-        launch = _Launch(native().plan_dequantize(weight, dtype, len(indices)), "embedding")
+        launch = _Launch(native.plan_dequantize(weight, dtype, len(indices)), "embedding")
         out = indices.new_empty((len(indices), call.weight.k), dtype=call.dtype)
         launch(indices, *_aligned(parts), out)
         return out
@@ -53,7 +52,7 @@ def embedding(call: EmbeddingCall) -> Kernel:
 
 def dequantize(call: DequantizeCall) -> Kernel:
     info = call.weight
-    plan = native().plan_dequantize(_native_weight(info), native_dtype(call.dtype), info.n)
+    plan = native.plan_dequantize(_native_weight(info), native_dtype(call.dtype), info.n)
     launch = _Launch(plan, "dequantize")
 
     def run(parts: Parts) -> Tensor:
@@ -64,9 +63,9 @@ def dequantize(call: DequantizeCall) -> Kernel:
     return Kernel("metal dequantize", run)
 
 
-def _native_weight(info: WeightInfo) -> Any:
+def _native_weight(info: WeightInfo) -> native.Weight:
     dtype = native_dtype(info.scale_dtype)
-    return native().Weight(info.n, info.k, info.bits, info.group_length, dtype)
+    return native.Weight(info.n, info.k, info.bits, info.group_length, dtype)
 
 
 def _aligned(parts: Parts) -> Parts:

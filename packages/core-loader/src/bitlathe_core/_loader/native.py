@@ -14,11 +14,14 @@ _BUILD_FOLDERS = ("build", "build/*", "cmake-out")
 _lock = threading.RLock()
 
 
-def import_native(package: str) -> ModuleType:
+def import_native(package: str, *, lazy: bool = False) -> ModuleType:
     """Imports `<package>._native` from the package, else a checkout's `build`, else `cmake-out`.
 
-    Raises ImportError, which says how to build the module, if it is in none of them.
+    Raises ImportError, which says how to build the module, if it is in none of them. If `lazy`, the
+    import and its errors wait until an attribute is first read.
     """
+    if lazy:
+        return _lazy_native(package)
     name = f"{package}._native"
     parent = importlib.import_module(package)
     if not hasattr(parent, "__path__"):
@@ -47,6 +50,17 @@ def include_folder() -> Path:
     package = Path(__file__).parent.parent
     installed = package / "include"
     return installed if installed.is_dir() else package.parent.parent / "include"
+
+
+def _lazy_native(package: str) -> ModuleType:
+    proxy = ModuleType(f"{package}._native")
+
+    def fetch(name: str) -> object:
+        value = vars(proxy)[name] = getattr(import_native(package), name)
+        return value
+
+    vars(proxy)["__getattr__"] = fetch
+    return proxy
 
 
 def _projects_above(package: Path) -> list[Path]:

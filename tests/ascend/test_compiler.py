@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bitlathe_ascend import _compiler, _runtime
+from bitlathe_ascend import _compiler, _libraries
 from bitlathe_ascend._compiler import Options, Toolchain, ToolchainError, library_name
 from bitlathe_core import LibrarySpec, load_library
 
@@ -48,7 +48,7 @@ def bare(monkeypatch, tmp_path):
     monkeypatch.setenv("BITLATHE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(_compiler, "INSTALLS", tmp_path / "Ascend")
     module = SimpleNamespace(__file__=str(tmp_path / "wheel/_native.so"))
-    monkeypatch.setattr(_runtime, "native", lambda: module)
+    monkeypatch.setattr(_libraries, "native", module)
     return tmp_path
 
 
@@ -99,7 +99,7 @@ def test_a_missing_compiler_says_where_it_looked(bare, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin::.")
     monkeypatch.setenv("ASCEND_TOOLKIT_HOME", "..")
     with pytest.raises(ToolchainError) as error:
-        _runtime.kernel_file(Options())
+        _libraries.kernel_file(Options())
     for place in ("PATH (/usr/bin)", bare / "mine/compiler/bin", bare / "Ascend/cann/bin", "Fix:"):
         assert str(place) in str(error.value)
 
@@ -118,7 +118,7 @@ def test_a_missing_compiler_says_where_it_looked(bare, monkeypatch):
 def test_the_environment_sets_the_flags(settings, flags, compiler, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    command = " ".join(_runtime.kernel_file(Options.from_environment()).read_text().splitlines())
+    command = " ".join(_libraries.kernel_file(Options.from_environment()).read_text().splitlines())
     assert command.startswith(f"-x asc --enable-simt {flags} -shared -fPIC -std=c++17 /")
 
 
@@ -138,28 +138,28 @@ def test_bad_settings_are_named(name, value, bare, monkeypatch):
 
 
 def test_the_cache_follows_source_compiler_and_options(compiler, bare, monkeypatch):
-    sources = shutil.copytree(_compiler.SOURCES, bare / "simt")
+    sources = shutil.copytree(_compiler.SOURCES, bare / "sources")
     monkeypatch.setattr(_compiler, "SOURCES", sources)
-    files = {_runtime.kernel_file(Options()), _runtime.kernel_file(Options())}
+    files = {_libraries.kernel_file(Options()), _libraries.kernel_file(Options())}
     assert (len(files), compiles(compiler)) == (1, 1)
     for options in (Options(architecture="dav-5102"), Options(level="3"), Options(debug=True)):
-        files.add(_runtime.kernel_file(options))
+        files.add(_libraries.kernel_file(options))
     for changed in (sources / "mul.asc", sources / "chunk.h", compiler):
         changed.write_text(changed.read_text() + "\n")
-        files.add(_runtime.kernel_file(Options()))
+        files.add(_libraries.kernel_file(Options()))
     assert (len(files), compiles(compiler)) == (7, 7)
 
 
 def test_a_damaged_library_is_compiled_again(compiler):
-    file = _runtime.kernel_file(Options())
+    file = _libraries.kernel_file(Options())
     file.write_bytes(file.read_bytes()[:10])
-    assert _runtime.kernel_file(Options()).read_text().endswith("end\n")
+    assert _libraries.kernel_file(Options()).read_text().endswith("end\n")
 
 
 def test_it_works_without_a_cache(compiler, bare, monkeypatch):
     (bare / "file").touch()
     monkeypatch.setenv("BITLATHE_CACHE", str(bare / "file/cache"))
-    assert _runtime.kernel_file(Options()) == _runtime.kernel_file(Options())
+    assert _libraries.kernel_file(Options()) == _libraries.kernel_file(Options())
     assert compiles(compiler) == 1
 
 
@@ -181,7 +181,7 @@ def test_a_failed_compile_shows_the_compilers_words_and_leaves_nothing(compiler,
     compiler.write_text(RECORDER + "printf 'mul.asc:1: error: \\377 no such thing' >&2; exit 3\n")
     for _ in range(2):
         with pytest.raises(ToolchainError, match=r"(?s)status 3.*--enable-simt.*no such thing"):
-            _runtime.kernel_file(Options())
+            _libraries.kernel_file(Options())
     assert not list(bare.rglob("*.so"))
 
 
@@ -189,9 +189,9 @@ def test_the_wheels_library_needs_no_compiler_unless_the_options_differ(bare):
     prebuilt = bare / "wheel/prebuilt" / library_name(Options())
     prebuilt.parent.mkdir(parents=True)
     prebuilt.touch()
-    assert _runtime.kernel_file(Options()) == prebuilt
+    assert _libraries.kernel_file(Options()) == prebuilt
     with pytest.raises(ToolchainError, match="was not found"):
-        _runtime.kernel_file(Options(level="3"))
+        _libraries.kernel_file(Options(level="3"))
 
 
 def test_the_stand_in_compiler_checks_its_command_line(stand_in, tmp_path):
@@ -228,7 +228,7 @@ def test_cmake_compiles_the_kernels_into_the_wheel(tmp_path):
     name = library_name(Options.from_environment())
     assert library == tmp_path / "wheel/bitlathe_ascend/prebuilt" / name
     copy = library.rename(library.with_name("libcopy.so"))
-    symbols = _runtime.native().KERNEL_SYMBOLS
+    symbols = _libraries.native.kernel_symbols()
     spec = LibrarySpec("copy", symbols=symbols, folders=[str(copy.parent)])
     assert load_library(spec).path == copy
 
