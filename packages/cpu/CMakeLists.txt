@@ -10,7 +10,7 @@ endif()
 
 add_library(bitlathe_cpu STATIC
   csrc/dequantize.cpp csrc/isa.cpp csrc/layout.cpp csrc/linear.cpp csrc/pack.cpp csrc/peaks.cpp
-  csrc/plan.cpp)
+  csrc/plan.cpp csrc/quantize.cpp)
 bitlathe_target_defaults(bitlathe_cpu)
 target_include_directories(bitlathe_cpu INTERFACE csrc)
 

@@ -9,6 +9,8 @@ from bitlathe_core.testing._weight_cases import LinearCase
 
 
 class CpuConformance(Conformance):
+    operations = ("linear", "embedding", "dequantize", "quantize")
+
     @classmethod
     def cases(cls, full=False):
         dtypes = torch.float32, torch.float16

@@ -6,7 +6,7 @@ import subprocess
 
 import torch
 
-from bitlathe_core.contract import Backend, EmbeddingCall, Kernel, LinearCall
+from bitlathe_core.contract import Backend, Kernel
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -15,7 +15,7 @@ class Remote(Backend):
     contract = 1
     name = "remote"
     devices = ("cpu",)
-    operations = ("linear", "embedding", "dequantize")
+    operations = ("linear", "embedding", "dequantize", "quantize")
     priority = 0
 
     def __init__(self, process):
@@ -34,23 +34,36 @@ class Remote(Backend):
         def dequantize(parts):
             return self.ask(call, n, [*parts, None, None], (n, k))
 
-        run = {LinearCall: linear, EmbeddingCall: embedding}.get(type(call), dequantize)
-        return Kernel(f"{self.isa} {call.operation}", run)
+        def quantize(values, importance, scales, offsets):
+            codes = torch.full((n, call.weight.row_bytes), 0xFF, dtype=torch.uint8)
+            self.send(call, n, [codes, scales, offsets, values, importance])
+            self.receive(codes, scales, offsets)
+            return codes
+
+        runs = {run.__name__: run for run in (linear, embedding, dequantize, quantize)}
+        return Kernel(f"{self.isa} {call.operation}", runs[call.operation])
 
     def ask(self, call, rows, tensors, shape):
+        out = torch.empty(shape, dtype=call.dtype)
+        self.send(call, rows, tensors)
+        self.receive(out)
+        return out
+
+    def send(self, call, rows, tensors):
         info = call.weight
-        flags = isinstance(call, LinearCall), getattr(call, "exact", False)
+        flags = self.operations.index(call.operation), getattr(call, "exact", False)
         sizes = info.n, info.k, info.bits, info.group_length
-        dtypes = DTYPES.index(info.scale_dtype), DTYPES.index(call.dtype)
+        dtypes = DTYPES.index(info.scale_dtype), DTYPES.index(getattr(call, "dtype", DTYPES[0]))
         self.process.stdin.write(struct.pack("9q", *flags, *sizes, *dtypes, rows))
         for tensor in tensors:
             data = b"" if tensor is None else tensor.view(torch.uint8).numpy().tobytes()
             self.process.stdin.write(struct.pack("q", len(data)) + data)
         self.process.stdin.flush()
-        out = torch.empty(shape, dtype=call.dtype)
-        received = self.process.stdout.readinto(out.view(torch.uint8).numpy())
-        assert received == out.nbytes, f"the driver ended with status {self.process.wait()}"
-        return out
+
+    def receive(self, *tensors):
+        for out in tensors:
+            received = self.process.stdout.readinto(out.view(torch.uint8).numpy())
+            assert received == out.nbytes, f"the driver ended with status {self.process.wait()}"
 
 
 @contextlib.contextmanager

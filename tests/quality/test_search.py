@@ -3,7 +3,14 @@ import pytest
 import torch
 from weights.oracle import values
 
+import bitlathe
 from bitlathe import quantize_weight
+
+
+@pytest.fixture(autouse=True, params=["cpu", "reference"])
+def backend(request):
+    with bitlathe.use(request.param):
+        yield
 
 
 def squared_errors(groups, scales, offsets, bits):
@@ -53,3 +60,14 @@ def test_an_unusual_column_is_kept_better():
     tensor[:, 7] *= 0.05
     errors = (values(quantize_weight(tensor)) - tensor).square().mean(0)
     assert errors[7] < 0.7 * errors.median()
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("size", [16, 64, 2048])
+def test_each_backend_searches_as_well_as_the_reference(bits, size):
+    tensor = torch.randn(33, 2048) * torch.randn(2048).mul(0.5).exp()
+    found = errors_of(tensor, bits, size)
+    with bitlathe.use("reference"):
+        expected = errors_of(tensor, bits, size)
+    assert np.isclose(found, expected, rtol=1e-3).mean() > 0.8
+    assert found.sum() == pytest.approx(expected.sum(), rel=5e-3)

@@ -63,6 +63,25 @@ struct Output {
   int outputs;
 };
 
+// A trial of the search trims the bottom and the top of a group's range by so many steps.
+struct Trim {
+  float below, above;
+};
+constexpr int kTrials = 3;
+
+// The same group of each row of a panel, and where it lies in the stored format.
+struct Groups {
+  const float* values;
+  const float* importance;  // of each column
+  std::byte *codes, *scales, *offsets;
+  int64_t values_stride;                 // in floats
+  int64_t codes_stride, factors_stride;  // in bytes
+  int64_t length;
+  int rows, bits;
+  Dtype factor_dtype;
+  Trim trims[kTrials];
+};
+
 struct Kernels {
   Method rounded[8][3];    // by bits - 1 and by the longest span allowed: 16, 32, 64
   Method streaming[8][3];  // the same for up to kStreamingRows, where memory is the limit
@@ -70,6 +89,7 @@ struct Kernels {
   void (*finish)(const Output&);
   void (*dequantize_row[8])(const Layout&, const std::byte* weight, int64_t row, Dtype dtype,
                             std::byte* out);
+  void (*quantize_groups)(const Groups&);
   // Runs nothing but dot products, and returns how many multiply-adds they were.
   int64_t (*spin_dots)(int64_t turns);
 };

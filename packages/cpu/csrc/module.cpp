@@ -59,6 +59,15 @@ void bind_operator(nb::module_& m) {
             dequantize(op, at(weight), reinterpret_cast<const int64_t*>(indices), count, at(out));
           },
           NoGil())
+      .def(
+          "quantize",
+          [](const Operator& op, Address values, Address importance, Address codes, Address scales,
+             Address offsets) {
+            quantize(op, reinterpret_cast<const float*>(values),
+                     reinterpret_cast<const float*>(importance),
+                     {at(codes), at(scales), at(offsets)});
+          },
+          NoGil())
       .def("plan", [](const Operator& op, bool exact, int64_t rows, int threads) {
         if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
         const Method& method = method_for(op.kernels, op.layout, exact, rows);

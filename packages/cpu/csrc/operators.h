@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "pack.h"
 #include "threads.h"
 
 namespace bitlathe::cpu {
@@ -28,5 +29,10 @@ void linear(const Operator& op, bool exact, const LinearArguments& arguments);
 // Throws std::out_of_range for an index that the weight lacks.
 void dequantize(const Operator& op, const std::byte* weight, const int64_t* indices, int64_t count,
                 std::byte* out);
+
+// Rounds [N, K] values, whose columns have that importance. The scales and offsets come in as those
+// of min-max rounding, and leave as the best that were found. The codes are only written.
+void quantize(const Operator& op, const float* values, const float* importance,
+              const Stored& weight);
 
 }  // namespace bitlathe::cpu

@@ -17,8 +17,10 @@ namespace {
 
 using Bytes = std::vector<std::byte>;
 
+enum Operation { kLinear, kEmbedding, kDequantize, kQuantize };
+
 struct Request {
-  int64_t is_linear, exact, n, k, bits, group, factor_dtype, dtype, rows;
+  int64_t operation, exact, n, k, bits, group, factor_dtype, dtype, rows;
 };
 
 Bytes read_array() {
@@ -27,6 +29,11 @@ Bytes read_array() {
   Bytes bytes(size);
   if (size && std::fread(bytes.data(), size, 1, stdin) != 1) std::abort();
   return bytes;
+}
+
+void write_array(const Bytes& bytes) {
+  std::fwrite(bytes.data(), bytes.size(), 1, stdout);
+  std::fflush(stdout);
 }
 
 const Threads kThreads{
@@ -48,6 +55,15 @@ void serve(const Kernels& kernels, const Request& request) {
   const Bytes input = read_array(), bias = read_array();
   const Layout layout(request.n, request.k, request.bits, request.group,
                       Dtype(request.factor_dtype));
+  const Operator op{kernels, kThreads, layout, Dtype(request.dtype)};
+  if (request.operation == kQuantize) {  // the importance comes in the place of the bias
+    quantize(op, reinterpret_cast<const float*>(input.data()),
+             reinterpret_cast<const float*>(bias.data()),
+             {codes.data(), scales.data(), offsets.data()});
+    for (const Bytes* array : {&codes, &scales, &offsets}) write_array(*array);
+    return;
+  }
+
   Bytes weight(layout.bytes, std::byte{0xff});  // a NaN in each dtype, wherever `pack` skips
   pack(layout, {codes.data(), scales.data(), offsets.data()}, weight.data(), kThreads);
 
@@ -56,16 +72,15 @@ void serve(const Kernels& kernels, const Request& request) {
          kThreads);
   if (codes_back != codes || scales_back != scales || offsets_back != offsets) std::abort();
 
-  const Operator op{kernels, kThreads, layout, Dtype(request.dtype)};
-  Bytes out(request.rows * (request.is_linear ? layout.n : layout.k) * size_of(op.dtype));
-  if (request.is_linear) {
+  Bytes out(request.rows * (request.operation == kLinear ? layout.n : layout.k) *
+            size_of(op.dtype));
+  if (request.operation == kLinear) {
     linear(op, request.exact, {input.data(), request.rows, weight.data(), bias.data(), out.data()});
   } else {
     const auto* indices = reinterpret_cast<const int64_t*>(input.data());
     dequantize(op, weight.data(), indices, request.rows, out.data());
   }
-  std::fwrite(out.data(), out.size(), 1, stdout);
-  std::fflush(stdout);
+  write_array(out);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ from bitlathe_core import import_native
 
 native = import_native("bitlathe_cpu")
 DTYPES = native.Dtype.float32, native.Dtype.bfloat16, native.Dtype.float16
+LINEAR, QUANTIZE = 0, 3
 source, sink = sys.stdin.buffer, sys.stdout.buffer
 
 
@@ -31,13 +32,19 @@ isa = [name for name, supported in native.instruction_sets().items() if supporte
 threads = native.Threads(0, ctypes.cast(one_thread, ctypes.c_void_p).value)
 print(isa, flush=True)
 while request := source.read(72):
-    is_linear, exact, n, k, bits, group, factor_dtype, dtype, rows = struct.unpack("9q", request)
+    operation, exact, n, k, bits, group, factor_dtype, dtype, rows = struct.unpack("9q", request)
     arrays = [read_array() for _ in range(5)]
     *stored, x, bias = map(address, arrays)
     layout = native.Layout(n, k, bits, group, DTYPES[factor_dtype])
+    operator = native.Operator(isa, threads, layout, DTYPES[dtype])
+    if operation == QUANTIZE:  # the importance comes in the place of the bias
+        operator.quantize(x, bias, *stored)
+        sink.write(b"".join(array.raw for array in arrays[:3]))
+        sink.flush()
+        continue
     weight = ctypes.create_string_buffer(layout.bytes)
     layout.pack(threads, *stored, address(weight))
-    operator = native.Operator(isa, threads, layout, DTYPES[dtype])
+    is_linear = operation == LINEAR
     out = ctypes.create_string_buffer(rows * (n if is_linear else k) * (2 if dtype else 4))
     if is_linear:
         operator.linear(bool(exact), x, rows, address(weight), bias, address(out))

@@ -20,6 +20,26 @@ if TYPE_CHECKING:
     from bitlathe_core import Library
     from bitlathe_core.overrides import Override
 
+__all__ = [
+    "CONTRACT_VERSION",
+    "SCALE_BLOCKS",
+    "STORED",
+    "Backend",
+    "Call",
+    "DequantizeCall",
+    "EmbeddingCall",
+    "Kernel",
+    "Layout",
+    "LinearCall",
+    "MatmulCall",
+    "MulCall",
+    "Parts",
+    "QuantizeCall",
+    "Refusal",
+    "ScaledMatmulCall",
+    "Scheme",
+]
+
 CONTRACT_VERSION = 1
 
 Parts = tuple[torch.Tensor, ...]
@@ -94,6 +114,20 @@ class DequantizeCall(Call):
 
     operation = "dequantize"
     dtype: torch.dtype
+    weight: WeightInfo
+
+
+@dataclass(frozen=True)
+class QuantizeCall(Call):
+    """`run(values, importance, scales, offsets)` returns the nearest codes, in the stored format.
+
+    The values are finite float32 [N, K]. The scales and offsets come in as those of min-max
+    rounding, and the kernel improves them in place: it weights each column's squared error by its
+    positive float32 [K] importance, but lets no group's plain squared error rise. All four are
+    contiguous.
+    """
+
+    operation = "quantize"
     weight: WeightInfo
 
 

@@ -11,6 +11,7 @@
 
 #include "dequantize.h"
 #include "exact.h"
+#include "quantize.h"
 #include "rounded.h"
 
 namespace bitlathe::cpu {
@@ -85,6 +86,7 @@ constexpr Kernels kernels_for() {
     kernels.dequantize_row[i] = dequantize_row<Isa, kBits>;
   });
   kernels.finish = finish<Isa>;
+  kernels.quantize_groups = quantize_groups<Isa>;
   kernels.spin_dots = spin_dots<Isa>;
   return kernels;
 }

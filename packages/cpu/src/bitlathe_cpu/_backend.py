@@ -16,16 +16,18 @@ from bitlathe_core.contract import (
     EmbeddingCall,
     Kernel,
     LinearCall,
+    QuantizeCall,
     Refusal,
 )
 from bitlathe_cpu import _kernels, _peaks, _runtime
+from bitlathe_cpu._bindings import native
 
 
 class CpuBackend(Backend):
     contract = 1
     name = "cpu"
     devices = ("cpu",)
-    operations = ("linear", "embedding", "dequantize")
+    operations = ("linear", "embedding", "dequantize", "quantize")
     priority = 50
 
     def __init__(self, isa: str | None = None) -> None:
@@ -47,6 +49,8 @@ class CpuBackend(Backend):
             return _kernels.embedding(self.isa, call)
         if isinstance(call, DequantizeCall):
             return _kernels.dequantize(self.isa, call)
+        if isinstance(call, QuantizeCall):
+            return _kernels.quantize(self.isa, call)
         return Refusal(f"it does not offer {call.operation}")
 
     def details(self) -> Mapping[str, str]:
@@ -54,7 +58,7 @@ class CpuBackend(Backend):
             "instruction set": self.isa,
             "processor supports": ", ".join(_runtime.instruction_sets()),
             "threads": str(torch.get_num_threads()),
-            "kernels": _runtime.native().__file__,
+            "kernels": native.__file__,
         }
 
     def libraries(self) -> Sequence[Library]:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts
-from bitlathe_core.format import WeightInfo
-from bitlathe_cpu._layout import PANELS, address_of, native_layout
-from bitlathe_cpu._runtime import native, native_dtype, threads
+from bitlathe_core.contract import (
+    DequantizeCall,
+    EmbeddingCall,
+    Kernel,
+    LinearCall,
+    Parts,
+    QuantizeCall,
+)
+from bitlathe_core.format import StoredWeight, WeightInfo
+from bitlathe_cpu._bindings import native, native_dtype
+from bitlathe_cpu._layout import PANELS, address_of, native_layout, stored_addresses
+from bitlathe_cpu._runtime import threads
 
 
-def native_operator(isa: str, info: WeightInfo, dtype: torch.dtype) -> Any:
-    return native().Operator(isa, threads(), native_layout(info), native_dtype(dtype))
+def native_operator(isa: str, info: WeightInfo, dtype: torch.dtype) -> native.Operator:
+    return native.Operator(isa, threads(), native_layout(info), native_dtype(dtype))
 
 
 def linear(isa: str, call: LinearCall) -> Kernel:
@@ -34,26 +43,37 @@ def linear(isa: str, call: LinearCall) -> Kernel:
 
 
 def embedding(isa: str, call: EmbeddingCall) -> Kernel:
-    def run(indices: Tensor, parts: Parts) -> Tensor:
-        return _dequantize_rows(isa, call, parts, indices)
-
-    return Kernel(f"{isa} embedding", run, PANELS)
+    return Kernel(f"{isa} embedding", _row_reader(isa, call), PANELS)
 
 
 def dequantize(isa: str, call: DequantizeCall) -> Kernel:
-    def run(parts: Parts) -> Tensor:
-        return _dequantize_rows(isa, call, parts, None)
-
-    return Kernel(f"{isa} dequantize", run, PANELS)
+    return Kernel(f"{isa} dequantize", partial(_row_reader(isa, call), None), PANELS)
 
 
-def _dequantize_rows(
-    isa: str, call: EmbeddingCall | DequantizeCall, parts: Parts, indices: Tensor | None
-) -> Tensor:
+def quantize(isa: str, call: QuantizeCall) -> Kernel:
     info = call.weight
-    weight = address_of(parts[0], native_layout(info).bytes)
-    count = info.n if indices is None else len(indices)
-    rows = 0 if indices is None else address_of(indices, 8 * count)
-    out = parts[0].new_empty((count, info.k), dtype=call.dtype)
-    native_operator(isa, info, call.dtype).dequantize(weight, rows, count, out.data_ptr())
-    return out
+    operator = native_operator(isa, info, torch.float32)
+
+    def run(values: Tensor, importance: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        inputs = address_of(values, 4 * info.n * info.k), address_of(importance, 4 * info.k)
+        codes = values.new_empty(info.n, info.row_bytes, dtype=torch.uint8)
+        operator.quantize(*inputs, *stored_addresses(StoredWeight(codes, scales, offsets), info))
+        return codes
+
+    return Kernel(f"{isa} search", run)
+
+
+def _row_reader(isa: str, call: EmbeddingCall | DequantizeCall) -> Callable[..., Tensor]:
+    """Dequantizes the rows at some indices, or all of them for None."""
+    info = call.weight
+    operator, weight_bytes = native_operator(isa, info, call.dtype), native_layout(info).bytes
+
+    def run(indices: Tensor | None, parts: Parts) -> Tensor:
+        weight = address_of(parts[0], weight_bytes)
+        count = info.n if indices is None else len(indices)
+        rows = 0 if indices is None else address_of(indices, 8 * count)
+        out = parts[0].new_empty((count, info.k), dtype=call.dtype)
+        operator.dequantize(weight, rows, count, out.data_ptr())
+        return out
+
+    return run

@@ -9,8 +9,9 @@ from functools import partial
 import torch
 
 from bitlathe_core.format import StoredWeight, WeightInfo
+from bitlathe_cpu._bindings import native
 from bitlathe_cpu._layout import PANELS
-from bitlathe_cpu._runtime import native, threads
+from bitlathe_cpu._runtime import threads
 
 
 def bytes_per_second() -> float:
@@ -19,12 +20,12 @@ def bytes_per_second() -> float:
     scales = torch.zeros(info.n, 1, dtype=info.scale_dtype, device="cpu")
     codes = scales.new_empty(info.n, info.row_bytes, dtype=torch.uint8)
     (buffer,) = PANELS.pack(StoredWeight(codes, scales, scales), info)
-    read = partial(native().read_lines, threads(), buffer.data_ptr(), buffer.nbytes)
+    read = partial(native.read_lines, threads(), buffer.data_ptr(), buffer.nbytes)
     return buffer.nbytes / min(_best_seconds(partial(read, streams)) for streams in (1, 2, 4, 8))
 
 
 def multiply_adds_per_second(isa: str) -> float:
-    spin = partial(native().spin_dots, threads(), isa)
+    spin = partial(native.spin_dots, threads(), isa)
     return float(spin()) / _best_seconds(spin)
 
 

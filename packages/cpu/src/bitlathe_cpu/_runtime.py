@@ -1,13 +1,11 @@
-"""The native module, torch's threads, and the choice of instruction set."""
+"""torch's threads and the choice of instruction set."""
 
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
-import torch
-
-from bitlathe_core import Library, LibrarySpec, import_native, load_library
+from bitlathe_core import Library, LibrarySpec, load_library
+from bitlathe_cpu._bindings import native
 
 # What each ceiling allows, on any processor. Those that this one lacks are passed over.
 _RANKS = {"portable": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512": 3}
@@ -20,28 +18,19 @@ _TORCH = LibrarySpec(
 )
 
 
-@cache
-def native() -> Any:
-    return import_native("bitlathe_cpu")
-
-
 def torch_library() -> Library:
     return load_library(_TORCH)
 
 
 @cache
-def threads() -> Any:
+def threads() -> native.Threads:
     """torch's own pool, so that its settings hold and no second OpenMP runtime competes with it."""
-    return native().Threads(*map(torch_library().address, _TORCH.symbols))
-
-
-def native_dtype(dtype: torch.dtype) -> Any:
-    return getattr(native().Dtype, str(dtype).removeprefix("torch."))
+    return native.Threads(*map(torch_library().address, _TORCH.symbols))
 
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, slowest first."""
-    return [name for name, supported in native().instruction_sets().items() if supported]
+    return [name for name, supported in native.instruction_sets().items() if supported]
 
 
 def best_instruction_set(ceiling: str | None) -> str:

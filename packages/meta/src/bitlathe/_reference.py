@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from bitlathe._search import Grid, Search, in_groups
 from bitlathe_core.contract import (
     SCALE_BLOCKS,
     Backend,
@@ -18,10 +19,11 @@ from bitlathe_core.contract import (
     MatmulCall,
     MulCall,
     Parts,
+    QuantizeCall,
     Refusal,
     ScaledMatmulCall,
 )
-from bitlathe_core.format import StoredWeight, WeightInfo, dequantize
+from bitlathe_core.format import StoredWeight, WeightInfo, dequantize, pack_codes
 
 TILE = 1 << 20
 """The most weight values that are held as floats at once, unless a single row has more."""
@@ -31,7 +33,7 @@ class ReferenceBackend(Backend):
     contract = 1
     name = "reference"
     devices = ()  # the registry offers it every device
-    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul", "mul")
+    operations = ("linear", "embedding", "dequantize", "quantize", "matmul", "scaled_matmul", "mul")
     priority = 0
 
     def select(self, call: Call) -> Kernel | Refusal:
@@ -42,6 +44,8 @@ class ReferenceBackend(Backend):
                 return Kernel("dequantize_rows", partial(_embedding, call), fallback=True)
             case DequantizeCall():
                 return Kernel("dequantize", partial(_dequantize, call), fallback=True)
+            case QuantizeCall():
+                return Kernel("search", partial(_quantize, call.weight))
             case MatmulCall():
                 return Kernel("torch.matmul", partial(matmul, call.activation), composite=True)
             case ScaledMatmulCall():
@@ -80,6 +84,21 @@ def _dequantize(call: DequantizeCall, parts: Parts) -> torch.Tensor:
     for rows in _tiles(info.n, info.k):
         out[rows] = _rows(parts, info, rows)
     return out
+
+
+def _quantize(
+    info: WeightInfo,
+    values: torch.Tensor,
+    importance: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor,
+) -> torch.Tensor:
+    groups = in_groups(values, info.group_length)
+    plain = Grid(scales[..., None], offsets[..., None], 2**info.bits - 1)
+    grid = Search(importance, info.group_length, measured=False).improve(groups, plain)
+    scales[:], offsets[:] = grid.scales[..., 0], grid.offsets[..., 0]
+    codes = grid.nearest(groups).flatten(1)[:, : info.k]
+    return pack_codes(codes.to(torch.int16).to(torch.uint8), info.bits)
 
 
 def matmul(

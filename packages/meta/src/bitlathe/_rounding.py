@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from bitlathe._arguments import check_bits, check_dense, check_group_size
+from bitlathe._choice import choose
 from bitlathe._feedback import Feedback, Moments
 from bitlathe._matrix import Matrix
-from bitlathe._search import Grid, Search, guess_importance
+from bitlathe._search import Grid, Search, guess_importance, in_groups
 from bitlathe._weight import QuantizedWeight, blank_weight, check_weight_shape
+from bitlathe_core.contract import QuantizeCall
 from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes
 
 # Values at a time, which bounds the scratch memory. A CPU's search must stay in its caches.
@@ -68,44 +70,57 @@ class _NeedsFloat32(Exception):
 def _round_matrix(
     operation: str, values: Tensor, moments: Moments | None, info: WeightInfo
 ) -> Matrix:
-    n, k, top = info.n, info.k, 2**info.bits - 1
-    codes = torch.empty(n, info.row_bytes, dtype=torch.uint8, device=values.device)
-    scales = torch.empty(n, info.groups, dtype=info.scale_dtype, device=values.device)
-    offsets = torch.empty_like(scales)
-    width = info.groups * info.group_length
-    feedback = None if moments is None else Feedback(moments)
-    importance = guess_importance(values) if feedback is None else feedback.importance
-    search = Search(importance, info.group_length, measured=feedback is not None)
-    step = min(n, max(1, (_CHUNK if values.is_cpu else _LARGE_CHUNK) // width))
-    scratch = torch.empty(step, width, dtype=torch.float32, device=values.device)
-    for start in range(0, n, step):
+    codes = torch.empty(info.n, info.row_bytes, dtype=torch.uint8, device=values.device)
+    scales = torch.empty(info.n, info.groups, dtype=info.scale_dtype, device=values.device)
+    weight = StoredWeight(codes, scales, torch.empty_like(scales))
+    if moments is None:
+        _round_to_nearest(operation, values, info, weight)
+    else:
+        _round_with_feedback(operation, values, info, weight, Feedback(moments))
+    return Matrix.pack(weight, info, None)
+
+
+def _round_to_nearest(operation: str, values: Tensor, info: WeightInfo, out: StoredWeight) -> None:
+    importance = guess_importance(values)
+    for rows, chunk, plain in _chunks(operation, values, info):
+        out.scales[rows], out.offsets[rows] = plain.scales[..., 0], plain.offsets[..., 0]
+        kernel = choose(QuantizeCall, values.device, info._replace(n=len(chunk)))
+        out.codes[rows] = kernel.run(chunk, importance, out.scales[rows], out.offsets[rows])
+
+
+def _round_with_feedback(
+    operation: str, values: Tensor, info: WeightInfo, out: StoredWeight, feedback: Feedback
+) -> None:
+    length = info.group_length
+    search = Search(feedback.importance, length, measured=True)
+    for rows, chunk, plain in _chunks(operation, values, info):
+        grid = search.improve(in_groups(chunk, length), plain)
+        out.scales[rows], out.offsets[rows] = grid.scales[..., 0], grid.offsets[..., 0]
+    step = max(1, _LARGE_CHUNK // info.k)
+    for rows in (slice(start, start + step) for start in range(0, info.n, step)):
+        grid = Grid(out.scales[rows], out.offsets[rows], 2**info.bits - 1)
+        out.codes[rows] = pack_codes(feedback.codes(values[rows], grid, length), info.bits)
+
+
+def _chunks(
+    operation: str, values: Tensor, info: WeightInfo
+) -> Iterator[tuple[slice, Tensor, Grid]]:
+    """Some rows at a time: their values in float32, until the next come, and their min-max grid."""
+    top = 2**info.bits - 1
+    step = min(info.n, max(1, (_CHUNK if values.is_cpu else _LARGE_CHUNK) // info.k))
+    scratch = torch.empty(step, info.k, dtype=torch.float32, device=values.device)
+    for start in range(0, info.n, step):
         rows = slice(start, start + step)
-        chunk = scratch[: min(step, n - start)]
-        chunk[:, :k] = values[rows]
-        if width > k:  # repeating the last value leaves a short group's range as it is
-            chunk[:, k:] = chunk[:, k - 1 : k].clone()
-        groups = chunk.view(-1, info.groups, info.group_length)
-        low, high = groups.amin(-1), groups.amax(-1)
+        chunk = scratch[: min(step, info.n - start)].copy_(values[rows])
+        groups = in_groups(chunk, info.group_length)
+        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if not (high - low).max().isfinite():
-            row = start + int((high - low).isfinite().all(-1).int().argmin())
+            row = start + int((high - low).isfinite().flatten(1).all(1).int().argmin())
             raise ValueError(
                 f"{operation}: the weight must be finite, with a range that float32 holds, but row "
                 f"{row} has a NaN, an infinity or such a range; repair or skip this weight"
             )
-        plain = Grid(*_span(low[..., None], high[..., None], top, info.scale_dtype), top)
-        grid = search.improve(groups, plain)
-        scales[rows], offsets[rows] = grid.scales[..., 0], grid.offsets[..., 0]
-        if feedback is None:
-            nearest = grid.round_(groups).flatten(1)[:, :k]
-            codes[rows] = pack_codes(nearest.to(torch.int16).to(torch.uint8), info.bits)
-    if feedback is not None:
-        step = max(1, _LARGE_CHUNK // k)
-        for rows in (slice(start, start + step) for start in range(0, n, step)):
-            grid = Grid(scales[rows], offsets[rows], top)
-            codes[rows] = pack_codes(
-                feedback.codes(values[rows], grid, info.group_length), info.bits
-            )
-    return Matrix.pack(StoredWeight(codes, scales, offsets), info, None)
+        yield rows, chunk, Grid(*_span(low, high, top, info.scale_dtype), top)
 
 
 def _span(low: Tensor, high: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -33,9 +33,16 @@ class Grid(NamedTuple):
             scales.masked_fill(scales == 0, math.inf)
         )
 
-    def round_(self, groups: Tensor) -> Tensor:
-        """Replaces the values by their nearest codes."""
-        return self.steps(groups, groups).round_().clamp_(0, self.top)
+    def nearest(self, groups: Tensor) -> Tensor:
+        """The values' nearest codes, as floats."""
+        return self.steps(groups, torch.empty_like(groups)).round_().clamp_(0, self.top)
+
+
+def in_groups(values: Tensor, length: int) -> Tensor:
+    """[rows, K] values as groups. A short one repeats its last value, which keeps its range."""
+    if spare := -values.shape[1] % length:
+        values = torch.cat([values, values[:, -1:].expand(-1, spare)], 1)
+    return values.view(len(values), -1, length)
 
 
 def guess_importance(values: Tensor) -> Tensor:
@@ -132,6 +139,5 @@ class _Fit:
         mean, square, covariance = torch.stack(trials, 1)
         slope = covariance / (square - mean * mean)
         winner = (slope * covariance).nan_to_num_(0, 0).max(0, keepdim=True).indices
-        return slope.gather(0, winner)[0, ..., None], mean.gather(0, winner)[
-            0, ..., None
-        ] + self.middle
+        slope, mean = (fits.gather(0, winner)[0, ..., None] for fits in (slope, mean))
+        return slope, mean + self.middle

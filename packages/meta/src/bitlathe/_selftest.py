@@ -22,6 +22,7 @@ from bitlathe_core.contract import (
     MatmulCall,
     MulCall,
     Parts,
+    QuantizeCall,
     ScaledMatmulCall,
     Scheme,
 )
@@ -46,6 +47,7 @@ def self_test(backend: Backend, device: torch.device) -> int:
         test.linear(bits, rows=M if bits % 2 else 1, exact=True)
         test.embedding(bits)
         test.dequantize(bits)
+    test.quantize()
     test.matmul()
     test.scaled_matmul("int8", torch.int8, 127)
     test.scaled_matmul("fp8", torch.float8_e4m3fn, 448)
@@ -85,6 +87,19 @@ class _SelfTest:
         for call, kernel in self._first_accepted(calls):
             parts, w = self._weight(call.weight, kernel)
             self._compare(call, kernel, kernel.run(parts), w)
+
+    def quantize(self) -> None:
+        """Values that lie on their min-max grid, which no search can improve on."""
+        calls = (QuantizeCall(self.device, info) for _, info in _variants(3))
+        for call, kernel in self._first_accepted(calls):
+            info, codes = call.weight, self.bytes >> 5
+            codes[:, ::16], codes[:, 1::16] = 0, 7
+            scales = torch.full((N, info.groups), 0.25, dtype=info.scale_dtype, device=self.device)
+            values, offsets = self._put(codes / 4 - 1, torch.float32), scales * -4
+            got = kernel.run(values, torch.ones_like(values[0]), scales, offsets)
+            kept = (scales == 0.25).all() and (offsets == -1).all()
+            if not (kept and torch.equal(got.cpu(), pack_codes(codes, 3))):
+                raise WrongResult(f"kernel {kernel.name} moved values off their grid for {call}")
 
     def matmul(self) -> None:
         calls = (

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from bitlathe_core.contract import CONTRACT_VERSION, Backend, Call, Kernel, Refusal
-from bitlathe_core.testing import _dense_cases, _weight_cases
+from bitlathe_core.testing import _dense_cases, _quantize_cases, _weight_cases
 from bitlathe_core.testing._case import Case
 
 GRIDS: dict[str, Callable[[bool], Iterable[Case]]] = {
     "linear": _weight_cases.linear_cases,
     "embedding": _weight_cases.embedding_cases,
     "dequantize": _weight_cases.dequantize_cases,
+    "quantize": _quantize_cases.quantize_cases,
     "matmul": _dense_cases.matmul_cases,
     "scaled_matmul": _dense_cases.scaled_matmul_cases,
     "mul": _dense_cases.mul_cases,
