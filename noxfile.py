@@ -1,59 +1,116 @@
-"""The project's tasks. `nox -l` lists them; arguments after `--` go to the tool that runs."""
+"""The project's tasks. `nox -l` lists them; arguments after `--` go to the tool that runs.
+
+Sessions install bitlathe from this checkout, or from the wheels in the folder BITLATHE_WHEELS.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import nox
 
 nox.options.sessions = ["tests"]
 nox.options.default_venv_backend = "venv"
+nox.options.error_on_missing_interpreters = True
 
-VENDORS = ("cuda", "cutedsl", "mps", "ascend", "arrayfire")
-"""Each is an extra of the meta-package, and has a folder under tests/."""
+VENDORS = json.loads(Path("matrix.json").read_text(encoding="utf-8"))["vendors"]
+PACKAGES = {
+    "bitlathe_core": "./packages/core-loader",
+    "bitlathe_cpu": "./packages/cpu",
+    **{f"bitlathe_{name}": f"./packages/{vendor['folder']}" for name, vendor in VENDORS.items()},
+    "bitlathe": ".",
+}
 
 SUITES = {
     **{name: f"The {name} wheel: on its device, or else on stand-ins." for name in VENDORS},
     "loader": "The loader, on real libraries for Linux, Windows and macOS.",
     "emulated": "The CPU kernels under the sanitizers and qemu, and the GPU kernels' host shim.",
+    "wheels": "What the wheels hold, and each way to install them. Run `wheels` first.",
     "peers": "The benchmarks, against the real llama.cpp.",
 }
 """The folders under tests/ that need more, which their requirements.txt and apt.txt list."""
 
 FOLDERS = {"emulated": ("emulated", "simt")}
+TORCH, OLDEST_TORCH = "2.13.0", "2.10.0"
 
 
-def install(session: nox.Session, extra: str | None, *requirements: Path) -> None:
-    """Builds and installs the wheels as a user would, with warnings as errors."""
+def build_settings() -> dict[str, str]:
+    settings = {"CMAKE_ARGS": "-DBITLATHE_WERROR=ON"}
+    if shutil.which("ccache"):
+        settings["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
+    return settings
+
+
+def install(
+    session: nox.Session,
+    requirements: str,
+    *,
+    vendors: Iterable[str] = (),
+    models: bool = False,
+    torch: str = TORCH,
+    wheels: str | None = os.environ.get("BITLATHE_WHEELS"),
+) -> None:
+    """Installs bitlathe as a user would. Vendors go by path, since their extras have markers."""
     # Compiling all of torch's Python takes longer than compiling the part that gets imported.
     session.env.update(PYTHONDONTWRITEBYTECODE=None)
-    files = [Path("tests/requirements.txt"), *filter(Path.exists, requirements)]
-    session.install("--no-compile", *(f"--requirement={file}" for file in files))
-    env = {"CMAKE_ARGS": "-DBITLATHE_WERROR=ON"}
-    if shutil.which("ccache"):
-        env["CMAKE_CXX_COMPILER_LAUNCHER"] = "ccache"
-    session.install("--no-compile", f".[{extra}]" if extra else ".", env=env)
+    files = filter(Path.exists, map(Path, ["tests/requirements.txt", requirements]))
+    session.install("--no-compile", f"torch=={torch}", *(f"--requirement={file}" for file in files))
+    names = [*(f"bitlathe_{vendor}" for vendor in vendors), "bitlathe"]
+    if wheels:
+        names = ["bitlathe_core", "bitlathe_cpu", *names]
+    *others, meta = (
+        wheel_of(session, name, wheels) if wheels else PACKAGES[name] for name in names
+    )
+    session.install("--no-compile", *others, meta + "[models]" * models, env=build_settings())
+
+
+def wheel_of(session: nox.Session, name: str, folder: str) -> str:
+    found = list(Path(folder).glob(f"{name}-*.whl"))
+    if len(found) != 1:
+        session.error(f"{folder} has {len(found)} wheels of {name}, not one; run `nox -s wheels`")
+    return str(found[0])
 
 
 def folders(suite: str) -> list[str]:
     return [f"tests/{folder}" for folder in FOLDERS.get(suite, [suite])]
 
 
-@nox.session
-def tests(session: nox.Session) -> None:
-    """All that needs only a C++ compiler. `-- --full` runs the whole conformance grid."""
-    install(session, "models", Path("tests/requirements-main.txt"))
+def run_main_suite(session: nox.Session, torch: str) -> None:
+    install(session, "tests/requirements-main.txt", models=True, torch=torch)
     ignored = (f"--ignore={folder}" for suite in SUITES for folder in folders(suite))
     session.run("pytest", *ignored, *session.posargs)
 
 
+@nox.session
+def tests(session: nox.Session) -> None:
+    """All that needs only a C++ compiler. `-- --full` runs the whole conformance grid."""
+    run_main_suite(session, TORCH)
+
+
+@nox.session(name="test-oldest", python="3.10")
+def oldest(session: nox.Session) -> None:
+    """The same as `tests`, on the oldest Python and torch that bitlathe supports."""
+    run_main_suite(session, OLDEST_TORCH)
+
+
 def add_suite(suite: str) -> None:
     def test(session: nox.Session) -> None:
-        extra = suite if suite in VENDORS else "models" if suite == "peers" else None
-        install(session, extra, Path("tests", suite, "requirements.txt"))
-        session.run("pytest", *folders(suite), *session.posargs)
+        requirements = f"tests/{suite}/requirements.txt"
+        if suite == "wheels":
+            wheels = session.env["BITLATHE_WHEELS"] = os.environ.get("BITLATHE_WHEELS", "dist")
+            session.env.update(build_settings())
+            install(session, requirements, vendors=VENDORS, models=True, wheels=wheels)
+        else:
+            install(session, requirements, vendors={suite} & {*VENDORS}, models=suite == "peers")
+        arguments = [argument for argument in session.posargs if argument != "--on-device"]
+        if "--on-device" in session.posargs:  # or a lost device would pass on the stand-ins
+            session.run("python", "-c", f"import bitlathe\nwith bitlathe.use({suite!r}): pass")
+        session.run("pytest", *folders(suite), *arguments)
 
     test.__doc__ = SUITES[suite]
     nox.session(name=f"test-{suite}")(test)
@@ -64,20 +121,35 @@ for name in SUITES:
 
 
 @nox.session
+def wheels(session: nox.Session) -> None:
+    """Builds each package's sdist, and from that its wheel, into dist/."""
+    session.install("--no-compile", "build", "abi3audit")
+    for file in Path("dist").glob("bitlathe*"):
+        file.unlink()
+    # With the build inside the unpacked sdist, ccache sees the same relative paths each time.
+    settings = {"SKBUILD_BUILD_DIR": "build", "CCACHE_BASEDIR": tempfile.gettempdir()}
+    for folder in PACKAGES.values():
+        command = "python", "-m", "build", "--outdir=dist", *session.posargs, folder
+        session.run(*command, env=build_settings() | settings, silent=True)
+    session.run("abi3audit", "--strict", "--summary", *Path("dist").glob("*-abi3-*.whl"))
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all Python, mypy on the source, and clang-format on C++."""
-    session.install("--no-compile", "--requirement=tests/requirements-lint.txt")
+    """ruff on all Python, mypy and the direction of imports on the source, clang-format on C++."""
+    session.install("--no-compile", f"torch=={TORCH}", "--requirement=tests/requirements-lint.txt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     patterns = ("*.h", "*.cpp", "*.cu", "*.cuh")
     files = session.run("git", "ls-files", *patterns, silent=True, external=True) or ""
     session.run("clang-format", "--dry-run", "--Werror", *files.splitlines())
     sources = os.pathsep.join(map(str, Path("packages").glob("*/src")))
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
     session.run("mypy", env={"MYPYPATH": sources})
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """`bitlathe bench`, beside every peer that PyPI has."""
-    install(session, None, Path("tests/peers/requirements.txt"))
+    install(session, "tests/peers/requirements.txt")
     session.run("bitlathe", "bench", *session.posargs)

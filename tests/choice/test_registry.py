@@ -273,7 +273,8 @@ def test_a_device_without_its_wheel_gets_a_hint(site, monkeypatch):
     assert "a cpu device is present" in status("cpu").reason
     assert "pip install" in status("cpu").reason
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    reason = 'a cuda device is present, but its wheel is not installed; run: pip install ".[cuda]"'
+    fix = 'run: pip install "bitlathe[cuda]"'
+    reason = f"a cuda device is present, but its wheel is not installed; {fix}"
     assert status("cuda").reason.startswith(reason)
 
 

@@ -3,6 +3,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from bitlathe._version import VERSION as _VERSION
+
+# isort: split
 from bitlathe import nn
 from bitlathe._choice import backends, explain, use
 from bitlathe._operators.linear import linear
@@ -12,6 +15,8 @@ from bitlathe._operators.scaled_matmul import scaled_matmul
 from bitlathe._rounding import quantize_weight
 from bitlathe._weight import QuantizedWeight
 from bitlathe_core.errors import BitlatheError, CheckpointError, FallbackWarning, NoBackendError
+
+__version__ = _VERSION or "unknown"
 
 __all__ = [
     "BitlatheError",

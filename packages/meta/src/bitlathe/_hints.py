@@ -9,14 +9,14 @@ class Hint(NamedTuple):
     devices: tuple[str, ...]
     """The torch device types that would be slow without it."""
     install: str
-    """The command that installs or repairs its wheel."""
+    """The command that installs its wheel, from the source that bitlathe itself came from."""
 
 
 HINTS = {
-    "cpu": Hint(("cpu",), "pip install --force-reinstall ./packages/cpu  # in a clone of bitlathe"),
-    "cuda": Hint(("cuda",), 'pip install ".[cuda]"  # in a clone of bitlathe'),
-    "cutedsl": Hint((), 'pip install ".[cutedsl]"  # in a clone of bitlathe'),
-    "mps": Hint(("mps",), 'pip install ".[mps]"  # in a clone of bitlathe'),
-    "ascend": Hint(("npu",), 'pip install ".[ascend]"  # in a clone of bitlathe'),
-    "arrayfire": Hint((), 'pip install ".[arrayfire]"  # in a clone of bitlathe'),
+    "cpu": Hint(("cpu",), "pip install bitlathe"),
+    "cuda": Hint(("cuda",), 'pip install "bitlathe[cuda]"'),
+    "cutedsl": Hint((), 'pip install "bitlathe[cutedsl]"'),
+    "mps": Hint(("mps",), 'pip install "bitlathe[mps]"'),
+    "ascend": Hint(("npu",), 'pip install "bitlathe[ascend]"'),
+    "arrayfire": Hint((), 'pip install "bitlathe[arrayfire]"'),
 }

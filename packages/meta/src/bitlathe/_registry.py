@@ -16,6 +16,7 @@ from bitlathe._devices import is_capturing, is_present
 from bitlathe._hints import HINTS
 from bitlathe._modes import is_tracing, run_plainly
 from bitlathe._reference import ReferenceBackend
+from bitlathe._version import mismatch
 from bitlathe_core.contract import CONTRACT_VERSION, Backend, Call
 from bitlathe_core.errors import BackendAbsent, NoBackendError
 
@@ -216,7 +217,11 @@ def _discover(points: list[tuple[EntryPoint, str]], disabled: list[str]) -> list
             rival.fail("broken", f"{first.source} already has that name; uninstall one of the two")
             continue
         entries[point.name] = Entry(point.name, source)
-        if point.name not in disabled:
+        package, _, version = source.rpartition(" ")
+        is_ours = point.name in HINTS and package == f"bitlathe-{point.name}"
+        if is_ours and (reason := mismatch(package, version)):
+            entries[point.name].fail("broken", reason)
+        elif point.name not in disabled:
             _load(point, entries[point.name])
     for name, hint in HINTS.items():
         if name not in entries:
