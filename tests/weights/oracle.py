@@ -29,7 +29,7 @@ def values(w):
     """Those of a QuantizedWeight, or of a quantized layer's weight in that layer's orientation."""
     weight = getattr(w, "quantized", w)
     result = decode(w.codes, w.scales, w.offsets, weight.shape[-1], w.bits, w.group_size, w.perm)
-    return result.mT if getattr(w, "transposed", False) else result
+    return result.mT if getattr(w, "_transposed", False) else result
 
 
 def error(found, expected):
