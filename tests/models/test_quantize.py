@@ -172,7 +172,7 @@ def test_only_routed_experts_are_computed(monkeypatch, name, implementation):
     model.set_experts_implementation(implementation)
     experts = model.model.layers[0].mlp.experts.down_proj.quantized._matrices
     touched, matrix = set(), type(experts[0])
-    for module in ("_linear", "_operators"):
+    for module in ("_operators.linear", "_torch_ops"):
         monkeypatch.setattr(f"bitlathe.{module}.try_linear", lambda *_: None)
     for method in ("linear", "dequantize"):
         real = getattr(matrix, method)

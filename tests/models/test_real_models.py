@@ -8,7 +8,7 @@ import bitlathe
 
 
 def through_files(kind, name, folder, bits):
-    model = kind.from_pretrained(name, quantization_config=bitlathe.BitlatheConfig(bits))
+    model = kind.from_pretrained(name, quantization_config=bitlathe.BitlatheConfig(bits=bits))
     bitlathe.save(model, folder)
     model = bitlathe.load(folder)
     assert all(is_quantized(p) for p in model.parameters() if p.numel() > 10_000)
