@@ -104,8 +104,10 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         pairs = []
         for name in READY:
-            suite = type("Suite", (Conformance,), {"operations": ready_backend(name).operations})
             backend, device = ready_backend(name), device_of(name)
+            # No public function takes a grid to improve; tests/quality has `quantize_weight`.
+            operations = tuple(offer for offer in backend.operations if offer != "quantize")
+            suite = type("Suite", (Conformance,), {"operations": operations})
             # Refusals are judged by the backend's own run of the suite, which has its limits.
             pairs += [
                 (name, case)

@@ -182,7 +182,47 @@ def test_an_offered_operation_cannot_be_left_untested():
         Linear().test_declarations(ReferenceBackend())
 
 
-@pytest.mark.parametrize("operation", ReferenceBackend.operations)
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("one code is off", "passed over a nearer code"),
+        ("padding", "set padding bits"),
+        ("does not search", "improved on nothing"),
+        ("starts from a wider grid", "made groups worse"),
+        ("writes to the values", "changed its inputs"),
+    ],
+)
+def test_a_broken_quantize_fails(fault, message):
+    class Broken(ReferenceBackend):
+        operations = ("quantize",)
+
+        def select(self, call):
+            kernel, info = super().select(call), call.weight
+
+            def run(values, importance, scales, offsets):
+                if fault == "starts from a wider grid":
+                    scales.mul_(3)
+                if fault == "does not search":
+                    importance = importance * torch.nan
+                codes = kernel.run(values, importance, scales, offsets)
+                if fault == "one code is off":
+                    codes[0, 0] ^= 1
+                if fault == "padding" and info.k * info.bits % 8:
+                    codes[:, -1] |= 0x80
+                if fault == "writes to the values":
+                    values.zero_()
+                return codes
+
+            return Kernel("broken", run)
+
+    class Suite(Conformance):
+        operations = ("quantize",)
+
+    with pytest.raises(AssertionError, match=message):
+        run_suite(Suite(), Broken())
+
+
+@pytest.mark.parametrize("operation", sorted({*ReferenceBackend.operations} - {"quantize"}))
 def test_one_wrong_last_value_fails_in_every_operation(operation):
     class Broken(ReferenceBackend):
         operations = (operation,)
