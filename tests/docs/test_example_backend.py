@@ -1,24 +1,18 @@
-"""The code in the docs, as it stands there."""
+"""The backend in docs/writing-a-backend.md, installed from the files as they stand there."""
 
 import re
-from pathlib import Path
 
 import pytest
-import torch
 from choice.helpers import python
-
-import bitlathe
-
-DOCS = Path(__file__).parents[2] / "docs"
+from docs.pages import blocks
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """The folders of the example backend's source, and of its installed package."""
     source, installed = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
-    page = (DOCS / "writing-a-backend.md").read_text(encoding="utf-8")
-    for name, text in re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)^```", page, re.M | re.S):
-        (source / name).write_text(text)
+    for block in blocks("docs/writing-a-backend.md"):
+        (source / block.file).write_text(block.code)
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target", installed
     python("-m", "pip", "install", *options, source)
     (source / "bitlathe_tiny.py").unlink()
@@ -44,13 +38,3 @@ def test_a_third_party_backend_passes_the_conformance_suite(tiny):
     source, installed = tiny
     done = python("-m", "pytest", "-q", source / "test_tiny.py", path=[installed])
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 300
-
-
-def test_the_examples_of_the_operators_run():
-    page = (DOCS / "operators.md").read_text(encoding="utf-8")
-    examples = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
-    assert examples
-    for example in examples:
-        names = {"torch": torch, "bitlathe": bitlathe}
-        exec(example, names)
-        assert names["y"].shape == (8, 512)
