@@ -1,4 +1,4 @@
-"""Trained models from the Hub still do their jobs. test_guide.py has a Llama."""
+"""Trained models from the Hub still do their jobs. tests/docs has a Llama."""
 
 import torch
 import transformers as tf
