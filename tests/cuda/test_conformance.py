@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 import torch
-from cuda.stand_in.machine import HAS_GPU, MODELS
+from cuda.stand_in.machine import HAS_GPU, HAS_ROW_SCALES, MODELS
 
 from bitlathe_core.contract import ScaledMatmulCall
 from bitlathe_core.testing import Conformance
@@ -54,4 +54,5 @@ def test_every_scaled_case_on_each_generation(machine, capability):
     for case in Scaled.cases():
         Scaled().test_case(made.backend, case)
     modes = {product.op.mode_a for product in made.cublaslt.products}
-    assert modes == {80: {0}, 89: {0}, 90: {0, 3}}.get(capability, {0, 1, 2})
+    on_hopper = {0, 3} if HAS_ROW_SCALES else {0}
+    assert modes == {80: {0}, 89: {0}, 90: on_hopper}.get(capability, {0, 1, 2})

@@ -4,6 +4,7 @@ import pytest
 import torch
 from cuda import cases
 from cuda.stand_in.cublaslt import DEFAULT, OUTER
+from cuda.stand_in.machine import HAS_ROW_SCALES
 
 CPU = torch.device("cpu")
 E5M2 = torch.float8_e5m2
@@ -40,7 +41,7 @@ def test_an_older_cublaslt(machine):
     [
         (80, cases.matmul()),
         (80, cases.matmul(dtype=torch.float64, activation="relu", batch=2)),
-        (90, cases.scaled("fp8")),
+        (90, cases.scaled("fp8", per_row=HAS_ROW_SCALES)),
         (89, cases.scaled("fp8", per_row=False)),
         (100, cases.scaled("mxfp8", (130, 272, 160))),
         (120, cases.scaled("nvfp4", (130, 272, 160))),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cuda import cases
 from cuda.stand_in.driver import Model, stream_of
+from cuda.stand_in.machine import HAS_ROW_SCALES
 
 from bitlathe_cuda import _peaks, _runtime
 
@@ -37,7 +38,7 @@ def test_each_gpu_answers_for_itself(machine):
     old, ampere, hopper = map(made.backend.select, calls)
     assert old.reason == "a GPU of compute capability 7.5; it needs 8.0 or later"
     assert ampere.reason == "fp8 on a GPU of compute capability 8.0; it needs 8.9 or later"
-    assert hopper.name == "cuBLASLt fp8"
+    assert hopper.name == ("cuBLASLt fp8" if HAS_ROW_SCALES else "cuBLASLt fp8, then rescale")
     assert made.driver.retained == {2}
 
 

@@ -4,6 +4,7 @@ import torch
 from cuda.stand_in.calls import Memory
 from cuda.stand_in.cublaslt import FakeCublasLt
 from cuda.stand_in.driver import FakeCompiler, FakeDriver, Model, stream_of
+from packaging.version import Version
 
 from bitlathe_core.testing import Conformance
 from bitlathe_cuda import _libraries
@@ -11,6 +12,8 @@ from bitlathe_cuda._backend import CudaBackend
 from bitlathe_cuda._runtime import Runtime
 
 HAS_GPU = torch.cuda.is_available()
+# A CUDA 12 build of torch may bring a cuBLASLt that cannot apply a scale for each row.
+HAS_ROW_SCALES = Version(_libraries.cublaslt().version) >= Version("12.9")
 
 # Real limits, but mostly so few multiprocessors that small weights get the blocks of large ones.
 MODELS = {
