@@ -12,6 +12,8 @@ from torch.nn import functional
 from weights.oracle import error, values
 
 import bitlathe
+from bitlathe._devices import can_assert_on
+from bitlathe._matrix import _in_range
 from bitlathe.nn import Embedding, Linear
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
@@ -101,6 +103,27 @@ def test_an_embedding(mode, dtype, no_dequantizing):
 def test_bad_indices_are_refused(ids, kind, message):
     with pytest.raises(kind, match=message):
         Embedding(10, 32)(torch.tensor(ids))
+
+
+def test_a_gpu_checks_indices_itself_and_its_kernel_gets_none_that_are_bad(monkeypatch):
+    """The CPU plays the GPU, whose failed assertion does not stop the calls queued after it."""
+    layer, assertions = Embedding(10, 32), []
+    table = values(layer.weight)
+    monkeypatch.setattr("bitlathe._matrix.can_assert_on", lambda device_type: True)
+    with pytest.raises(RuntimeError, match="indices must be from 0 to 9; check that the tokenizer"):
+        layer(torch.tensor([3, 10]))
+    monkeypatch.setattr(torch, "_assert_async", lambda holds, _: assertions.append(holds))
+    for ids, rows in [([0, 9], [0, 9]), ([3, 10], [3, 9]), ([-1, 3], [0, 3]), ([2**40], [9])]:
+        assert error(layer(torch.tensor(ids)), table[rows]) < 1e-6
+    assert list(map(bool, assertions)) == [True, False, False, False]
+    with pytest.raises(IndexError):  # no index could be clamped into an empty table
+        Embedding(0, 32)(torch.tensor([0]))
+
+
+def test_a_gpu_is_not_asked_for_its_indices(monkeypatch):
+    assert can_assert_on("cuda") == torch.backends.cuda.is_built()
+    monkeypatch.setattr("bitlathe._matrix.can_assert_on", lambda device_type: True)
+    _in_range(torch.empty(3, dtype=torch.int64, device="meta"), 10)  # reading these would raise
 
 
 def test_from_float_refuses():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 
@@ -19,6 +21,14 @@ def is_capturing(device_type: str) -> bool:
     started = getattr(module, "is_initialized", lambda: False)
     capturing = getattr(module, "is_current_stream_capturing", lambda: False)
     return bool(started() and capturing())
+
+
+@functools.cache
+def can_assert_on(device_type: str) -> bool:
+    """Whether torch can fail an assertion on such a device, with no wait for it."""
+    key = torch._C._dispatch_key_for_device(device_type)
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return device_type != "cpu" and has_kernel("aten::_assert_async.msg", key)
 
 
 def usable_device(operation: str, device: torch.device | str | int) -> torch.device:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from bitlathe._choice import choose, home_layout
+from bitlathe._devices import can_assert_on
 from bitlathe._modes import PLAIN_TYPES
 from bitlathe_core.contract import STORED, DequantizeCall, EmbeddingCall, Layout, LinearCall, Parts
 from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
@@ -95,7 +96,7 @@ class Matrix:
         info, shape = self.info, (*indices.shape, self.info.k)
         if indices.numel():
             indices = _addressable("embedding", "indices", indices).view(-1).long()
-            _check_range(indices, info.n)
+            indices = _in_range(indices, info.n)
         if not (indices.numel() and info.k):
             return torch.empty(shape, dtype=dtype, device=self.device)
         kernel = choose(EmbeddingCall, self.device, dtype, info)
@@ -167,10 +168,19 @@ def _addressable(operation: str, name: str, tensor: torch.Tensor) -> torch.Tenso
     return tensor.resolve_neg().contiguous()
 
 
-def _check_range(indices: torch.Tensor, n: int) -> None:
+def _in_range(indices: torch.Tensor, n: int) -> torch.Tensor:
+    """Indices that a kernel can take. A bad one fails, on a GPU as in torch's own embedding.
+
+    Reading them would wait for the GPU, and break the capture of a graph. So it makes the check,
+    whose failure torch raises later, and the kernel that is queued meanwhile gets clamped ones.
+    """
+    allowed = f"embedding: indices must be from 0 to {n - 1}"
+    fix = "check that the tokenizer belongs to this model"
+    if n and can_assert_on(indices.device.type):
+        clamped = indices.clamp(0, n - 1)
+        torch._assert_async((clamped == indices).all(), f"{allowed}; {fix}")
+        return clamped
     low, high = map(int, indices.aminmax())
     if low < 0 or high >= n:
-        raise IndexError(
-            f"embedding: indices must be from 0 to {n - 1}, got {low if low < 0 else high}; "
-            "check that the tokenizer belongs to this model"
-        )
+        raise IndexError(f"{allowed}, got {low if low < 0 else high}; {fix}")
+    return indices
