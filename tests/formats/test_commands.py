@@ -57,6 +57,7 @@ def test_quantize_converts_with_the_tokenizer(name, tmp_path, run):
     assert_is(name, out)
     assert (out / "chat_template.jinja").exists()
     assert (out / "tokenizer.json").exists()
+    assert not [path for path in out.iterdir() if tmp_path.name.encode() in path.read_bytes()]
     message = run("quantize", folder, out, "--bits", 3, status=1).err
     assert "already quantized" in message
     assert "leave out --bits" in message

@@ -82,13 +82,36 @@ def test_eval_gives_the_figures_of_their_definitions(command, folder, text, tmp_
     options = ["--text", text, "--tokens=36", "--context=16", "--exact", "--json"]
     for which in (
         [folder, "--bits=3"],
-        [tmp_path / "out"],
+        [tmp_path / "out", "--reference", folder],
         [tmp_path / "saved", "--reference", folder],
     ):
         found = json.loads(command("eval", *which, *options)[1])
         assert found == pytest.approx({key: float(x) for key, x in expected.items()}, rel=1e-4)
     assert "give that with --reference" in command("eval", tmp_path / "saved")[2]
     assert "leave out --calibration" in command("eval", tmp_path / "out", "--calibration=self")[2]
+
+
+def test_quantize_names_an_original_on_the_hub_and_no_local_one(
+    command, folder, text, tmp_path, monkeypatch
+):
+    out, load = tmp_path / "out", tf.LlamaForCausalLM.from_pretrained
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: folder)
+    monkeypatch.setattr(
+        tf.LlamaForCausalLM,
+        "from_pretrained",
+        lambda name, **options: load(folder if name == "owner/model" else name, **options),
+    )
+    assert command("quantize", "owner/model", out, "--calibration=none")[0] == 0
+    code, _, err = command("eval", out, "--text", text)
+    assert (code, "comparing with owner/model" in err) == (0, True)
+
+    model = bitlathe.load(out)
+    bitlathe.dequantize(model)
+    local = save_with_tokenizer(model, tmp_path / "private")
+    assert command("quantize", local, out, "--calibration=none")[0] == 0
+    assert not [path for path in out.iterdir() if b"private" in path.read_bytes()]
+    code, _, err = command("eval", out, "--text", text)
+    assert (code, "give that with --reference" in err) == (1, True)
 
 
 def test_eval_has_a_text_of_its_own(command, folder):

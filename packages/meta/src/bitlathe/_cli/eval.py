@@ -29,7 +29,7 @@ def evaluate(
         Path | None, Option(help="A file of text or JSON Lines.  [default: Python's manual]")
     ] = None,
     reference: Annotated[
-        str | None, Option(help="The float original of a quantized MODEL, if it does not name it.")
+        str | None, Option(help="The float original, unless MODEL was quantized from the Hub.")
     ] = None,
     tokens: Annotated[int, Option(min=2, help="How much of the text to use.")] = 4096,
     context: Annotated[int, Option(min=2, help="The tokens that the model sees at once.")] = 512,

@@ -67,9 +67,11 @@ def quantize(
     else:
         network = source.load_float(where, None)
         calibrating.quantize_loaded(network, source, inputs, average_bits)
-    if not (source.is_quantized or filename or revision):
-        local = Path(model).expanduser()
-        setattr(network.config, ORIGIN, str(local.resolve()) if local.exists() else model)
+    if not source.is_quantized:
+        vars(network.config).pop(ORIGIN, None)  # that of a model that was dequantized
+        # People publish this folder, so a path on this machine must stay out of it.
+        if not (filename or revision or Path(model).expanduser().exists()):
+            setattr(network.config, ORIGIN, model)
     with working("Writing"):
         save(network, out)
     note(f"wrote {out}")

@@ -27,7 +27,7 @@ from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe_core.errors import CheckpointError
 
 ORIGIN = "quantized_from"
-"""The entry of config.json that names the float model, for `bitlathe eval`."""
+"""The entry of config.json that gives the float model's name on the Hub, for `bitlathe eval`."""
 
 
 class ModelSource:
