@@ -37,7 +37,9 @@ def test_the_installed_command_prints_a_table_and_writes_its_files(tmp_path):
 def test_every_width_meets_the_peers_of_its_width():
     data = race("--shapes", "272x1024", "--rows", "1,3", "--peers", "onnxruntime,torch")
     expected = {bits: set() for bits in range(1, 9)}
-    expected |= {1: {"onnxruntime 2-bit"}, 2: {"onnxruntime 2-bit"}}
+    # Its last release for Python 3.10 has no 2-bit kernel, and says so.
+    if "Only 4b and 8b" not in data["cells"][0]["declined"].get("onnxruntime 2-bit", ""):
+        expected |= {1: {"onnxruntime 2-bit"}, 2: {"onnxruntime 2-bit"}}
     expected |= {7: {"onnxruntime 8-bit"}, 8: {"onnxruntime 8-bit"}}
     expected[4] = {"onnxruntime 4-bit", "torch int4"}
     assert [(cell["rows"], cell["bits"], peers_of(cell)) for cell in data["cells"]] == [

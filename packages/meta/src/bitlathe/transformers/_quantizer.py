@@ -43,7 +43,8 @@ class BitlatheQuantizer(HfQuantizer):
         # which reads the other tensors itself. transformers would read them all ahead.
         self.pre_quantized = False
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        """Newer releases of transformers also pass the model."""
         if isinstance(self._loading, FromStored):  # our files hold tensors as the model does
             return [entry for entry in weight_conversions if isinstance(entry, WeightRenaming)]
         return weight_conversions
