@@ -33,6 +33,18 @@ def test_opcheck(w, name):
     assert set(torch.library.opcheck(getattr(ops, name), arguments[name]).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("name", ["matmul", "scaled_matmul", "mul"])
+def test_opcheck_without_a_weight(name):
+    a, b, bias = (torch.randn(shape, requires_grad=True) for shape in [(5, 16), (16, 8), (8,)])
+    integers, scale = (a.detach().to(torch.int8), b.detach().to(torch.int8)), torch.ones(1)
+    arguments = {
+        "matmul": (a, b, bias, "gelu"),
+        "scaled_matmul": (*integers, scale, scale / 2, bias, torch.float32, 0.5),
+        "mul": (b, bias, None),
+    }
+    assert set(torch.library.opcheck(getattr(ops, name), arguments[name]).values()) == {"SUCCESS"}
+
+
 def test_tensors_that_do_not_fit_their_form_never_reach_a_kernel(w):
     (first, *rest), form = w._operands()
     with pytest.raises(ValueError, match="the weight's tensors must be"):
