@@ -48,6 +48,8 @@ function(bitlathe_add_module package)
   set(target ${package}_native)
   nanobind_add_module(${target} BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS ${ARG_SOURCES})
   bitlathe_target_defaults(${target})
+  # The core's headers: an sdist that needs them carries them, and a checkout has them next door.
+  target_include_directories(${target} PRIVATE include ../core-loader/include)
   target_link_libraries(${target} PRIVATE ${ARG_LIBRARIES})
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME _native

@@ -4,7 +4,3 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake" "${PROJECT_SOURCE_DI
 include(Bitlathe)
 
 bitlathe_add_module(bitlathe_arrayfire SOURCES csrc/module.cpp)
-if(BITLATHE_PYTHON)
-  # An sdist carries the core's headers; a checkout has them next door.
-  target_include_directories(bitlathe_arrayfire_native PRIVATE include ../core-loader/include)
-endif()

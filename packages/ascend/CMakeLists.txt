@@ -7,9 +7,7 @@ set(package "${PROJECT_SOURCE_DIR}/src/bitlathe_ascend")
 
 bitlathe_add_module(bitlathe_ascend SOURCES csrc/module.cpp csrc/product.cpp)
 if(BITLATHE_PYTHON)
-  # An sdist carries the core's headers; a checkout has them next door.
-  target_include_directories(bitlathe_ascend_native PRIVATE
-    "${package}/_device" include ../core-loader/include)
+  target_include_directories(bitlathe_ascend_native PRIVATE "${package}/_device")
 endif()
 
 # The script that compiles the kernels on first use also compiles them here, so there is one search

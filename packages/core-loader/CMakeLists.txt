@@ -3,10 +3,7 @@ project(bitlathe_core LANGUAGES CXX)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake" "${PROJECT_SOURCE_DIR}/../../cmake")
 include(Bitlathe)
 
-# What a vendor's module links to get <bitlathe/function_table.h>.
-add_library(bitlathe_core_headers INTERFACE)
-add_library(bitlathe::headers ALIAS bitlathe_core_headers)
-target_include_directories(bitlathe_core_headers INTERFACE include)
+# For bitlathe_core.include_folder().
 install(DIRECTORY include DESTINATION bitlathe_core)
 
 if(WIN32)

@@ -5,7 +5,3 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake" "${PROJECT_SOURCE_DI
 include(Bitlathe)
 
 bitlathe_add_module(bitlathe_cuda SOURCES csrc/module.cpp)
-if(TARGET bitlathe_cuda_native)
-  # The core's headers: in an sdist, and in a checkout.
-  target_include_directories(bitlathe_cuda_native PRIVATE include ../core-loader/include)
-endif()

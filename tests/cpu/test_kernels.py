@@ -151,6 +151,9 @@ def test_wrong_buffers_and_indices_never_reach_memory():
     for index in (-1, 16, 2**62):
         with pytest.raises(IndexError):
             look_up(torch.tensor([0, index]), parts)
+    parts[0].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory behind it"):
+        multiply(None, torch.ones(1, 64), parts, info)
 
 
 def test_the_gil_is_released():

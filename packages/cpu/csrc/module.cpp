@@ -72,7 +72,7 @@ void bind_operator(nb::module_& m) {
         if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
         const Method& method = method_for(op.kernels, op.layout, exact, rows);
         const Plan plan(op.layout, method, rows, threads);
-        nb::dict facts;
+        nb::typed<nb::dict, nb::str, nb::any> facts;
         facts["kernel"] = !method.from_codes[0] ? "exact" : plan.expands ? "many-row" : "few-row";
         facts["workers"] = plan.workers;
         facts["units"] = ceil_div(plan.slab_rows, plan.block_rows) * plan.block_units;
@@ -87,7 +87,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // cached kernels live as long as the process
 
   m.def("instruction_sets", [] {
-    nb::dict supported;
+    nb::typed<nb::dict, nb::str, bool> supported;
     for (const InstructionSet& set : instruction_sets()) supported[set.name] = set.supported;
     return supported;
   });

@@ -45,8 +45,9 @@ class _Panels(Layout):
         return weight
 
 
-def stored_addresses(weight: StoredWeight, info: WeightInfo) -> list[int]:
-    return list(map(address_of, weight, info.stored_bytes))
+def stored_addresses(weight: StoredWeight, info: WeightInfo) -> tuple[int, int, int]:
+    codes, scales, offsets = map(address_of, weight, info.stored_bytes)
+    return codes, scales, offsets
 
 
 PANELS: Layout = _Panels()
