@@ -50,15 +50,15 @@ def test_a_backend_from_another_release_is_broken_and_says_what_to_upgrade(tmp_p
     assert done.returncode == 0, done.stderr
     cuda, mps = (line for line in done.stdout.splitlines() if "state='broken'" in line)
     assert f"bitlathe-cuda 0.0.1 and bitlathe {VERSION}" in cuda
-    assert f"pip install --upgrade bitlathe-cuda=={VERSION}" in cuda
-    assert "pip install --upgrade bitlathe==99.0" in mps
+    assert f"upgrade bitlathe-cuda to {VERSION}" in cuda
+    assert "upgrade bitlathe to 99.0" in mps
 
 
 @pytest.mark.parametrize(
-    ("version", "wanted"), [("0.0.1", f"bitlathe-core=={VERSION}"), ("99.0", "bitlathe==99.0")]
+    ("version", "wanted"), [("0.0.1", f"bitlathe-core to {VERSION}"), ("99.0", "bitlathe to 99.0")]
 )
 def test_a_core_from_another_release_stops_the_import(tmp_path, version, wanted):
     pretend(tmp_path, "bitlathe_core", version)
     last = python("import bitlathe", tmp_path).stderr.splitlines()[-1]
     assert last.startswith(f"ImportError: bitlathe-core {version} and bitlathe {VERSION}")
-    assert last.endswith(f"pip install --upgrade {wanted}")
+    assert last.endswith(f"upgrade {wanted}")

@@ -26,10 +26,9 @@ def mismatch(package: str, version: str | None) -> str | None:
     from packaging.version import Version
 
     is_older = Version(str(version)) < Version(VERSION)
-    wanted = f"{package}=={VERSION}" if is_older else f"bitlathe=={version}"
+    wanted = f"{package} to {VERSION}" if is_older else f"bitlathe to {version}"
     return (
-        f"{package} {version} and bitlathe {VERSION} are from different releases; "
-        f"run: pip install --upgrade {wanted}"
+        f"{package} {version} and bitlathe {VERSION} are from different releases; upgrade {wanted}"
     )
 
 
