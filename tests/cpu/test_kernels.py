@@ -176,6 +176,7 @@ def test_the_gil_is_released():
         other.join()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_it_starts_no_threads_and_brings_no_openmp():
     assert python("""
         import os, re, torch, bitlathe

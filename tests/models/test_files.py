@@ -2,9 +2,9 @@ import contextlib
 import json
 import os
 import random
-import resource
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -240,6 +240,8 @@ def test_saving_again_replaces_only_the_model(folder, model):
 @contextlib.contextmanager
 def files_no_larger_than(size):
     """Makes writes fail as they do on a full disk."""
+    import resource
+
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
@@ -250,6 +252,7 @@ def files_no_larger_than(size):
         signal.signal(signal.SIGXFSZ, handler)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of files")
 @pytest.mark.parametrize("room", [10, 10_000])
 def test_a_full_disk_leaves_the_old_folder_whole(tmp_path, folder, room):
     before, other = contents(folder), quantized_net()
