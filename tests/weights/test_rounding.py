@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 from weights.oracle import error, values
 
 import bitlathe
@@ -93,6 +95,37 @@ def test_modes_and_defaults_change_nothing():
     x = torch.randn(2, 70, requires_grad=True)
     bitlathe.linear(x, w).sum().backward()
     assert error(x.grad[0], expected.sum(0)) < 1e-5
+
+
+def test_it_can_be_called_from_compiled_code():
+    def product(x, tensor):
+        return bitlathe.linear(x, quantize_weight(tensor), exact=True)
+
+    x, tensor = torch.randn(3, 200), torch.randn(37, 200)
+    assert torch.equal(torch.compile(product, backend="eager")(x, tensor), product(x, tensor))
+
+
+def test_a_recorded_graph_has_the_search():
+    record = make_fx(lambda w: quantize_weight(w).dequantize(), _error_on_data_dependent_ops=False)
+    graph, tensor = record(torch.randn(37, 200)), torch.randn(37, 200)
+    assert error(graph(tensor), tensor) < 0.1
+
+
+def test_a_tensor_that_wraps_its_values_is_read():
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            wrapper = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+            wrapper.inner = inner
+            return wrapper
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs=None):
+            inner = tree_map_only(cls, lambda wrapper: wrapper.inner, (args, kwargs or {}))
+            result = func(*inner[0], **inner[1])
+            return args[0] if func._schema.is_mutable else tree_map_only(torch.Tensor, cls, result)
+
+    tensor = torch.randn(37, 200)
+    assert torch.equal(values(quantize_weight(Wrapper(tensor))), values(quantize_weight(tensor)))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e300])

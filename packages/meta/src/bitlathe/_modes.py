@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -54,10 +55,17 @@ def is_tracing() -> bool:
     )
 
 
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """The function, with torch.compile kept out of it and of all that it calls."""
+    if "torch._dynamo" not in sys.modules:  # importing it takes a second
+        return function
+    disabled: Callable[P, T] = torch.compiler.disable(function)
+    return disabled
+
+
 def run_plainly(function: Callable[[], T]) -> T:
     """Calls a function outside the caller's torch modes, such as autocast."""
-    if "torch._dynamo" in sys.modules:  # importing it takes a second
-        function = torch.compiler.disable(function)
+    function = uncompiled(function)
     with ExitStack() as stack:
         stack.enter_context(torch._C.DisableTorchFunction())
         if torch._C._len_torch_dispatch_stack():

@@ -45,7 +45,7 @@ class ReferenceBackend(Backend):
             case DequantizeCall():
                 return Kernel("dequantize", partial(_dequantize, call), fallback=True)
             case QuantizeCall():
-                return Kernel("search", partial(_quantize, call.weight))
+                return Kernel("search", partial(quantize, call.weight))
             case MatmulCall():
                 return Kernel("torch.matmul", partial(matmul, call.activation), composite=True)
             case ScaledMatmulCall():
@@ -86,7 +86,7 @@ def _dequantize(call: DequantizeCall, parts: Parts) -> torch.Tensor:
     return out
 
 
-def _quantize(
+def quantize(
     info: WeightInfo,
     values: torch.Tensor,
     importance: torch.Tensor,

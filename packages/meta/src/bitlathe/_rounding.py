@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from bitlathe import _reference
 from bitlathe._arguments import check_bits, check_dense, check_group_size
 from bitlathe._choice import choose
 from bitlathe._feedback import Feedback, Moments
 from bitlathe._matrix import Matrix
+from bitlathe._modes import is_tracing, uncompiled
 from bitlathe._search import Grid, Search, guess_importance, in_groups
 from bitlathe._weight import QuantizedWeight, blank_weight, check_weight_shape
 from bitlathe_core.contract import QuantizeCall
@@ -54,12 +57,13 @@ def round_weight(
         return blank_weight(info, tensor.shape[:-2], tensor.device)
     experts = tensor.detach().unbind() if tensor.ndim == 3 else [tensor.detach()]
     pairs = list(zip(experts, moments or [None] * len(experts), strict=True))
+    round_matrix = uncompiled(_round_matrix)
     with torch.inference_mode(False):
         try:
-            matrices = [_round_matrix(operation, *pair, info) for pair in pairs]
+            matrices = [round_matrix(operation, *pair, info) for pair in pairs]
         except _NeedsFloat32:
             info = info._replace(scale_dtype=torch.float32)
-            matrices = [_round_matrix(operation, *pair, info) for pair in pairs]
+            matrices = [round_matrix(operation, *pair, info) for pair in pairs]
     return QuantizedWeight._of(matrices, experts=tensor.ndim == 3)
 
 
@@ -81,11 +85,16 @@ def _round_matrix(
 
 
 def _round_to_nearest(operation: str, values: Tensor, info: WeightInfo, out: StoredWeight) -> None:
-    importance = guess_importance(values)
+    # In a plain tensor, as the chunks are, whatever the type of the values.
+    importance = out.scales.new_empty(info.k, dtype=torch.float32).copy_(guess_importance(values))
     for rows, chunk, plain in _chunks(operation, values, info):
         out.scales[rows], out.offsets[rows] = plain.scales[..., 0], plain.offsets[..., 0]
-        kernel = choose(QuantizeCall, values.device, info._replace(n=len(chunk)))
-        out.codes[rows] = kernel.run(chunk, importance, out.scales[rows], out.offsets[rows])
+        part = info._replace(n=len(chunk))
+        if is_tracing():  # it would not record what a native kernel writes
+            run: Callable[..., Tensor] = partial(_reference.quantize, part)
+        else:
+            run = choose(QuantizeCall, chunk.device, part).run
+        out.codes[rows] = run(chunk, importance, out.scales[rows], out.offsets[rows])
 
 
 def _round_with_feedback(

@@ -74,7 +74,7 @@ class Search:
         self.shares = shares / shares.sum(-1, keepdim=True)
         self.judge = self.shares if measured else is_real.float()
         self.measured = measured
-        # Kept from chunk to chunk: fresh memory would cost as much as the arithmetic.
+        # Kept for the next call: fresh memory would cost as much as the arithmetic.
         self.scratch = importance.new_empty(0)
         self.reach = max(1, math.log2(length) / 6) ** 2  # a longer group has longer tails
 
