@@ -63,10 +63,15 @@ jobs:
           for name in $NATIVE; do
             cibuildwheel --config-file "$CONFIG" --output-dir dist dist/bitlathe_"$name"-*.tar.gz
           done
+      - uses: ilammy/msvc-dev-cmd@v1  # torch.compile needs `cl`; elsewhere this does nothing
       - name: Test what will be published
-        run: nox
         env:
           BITLATHE_WHEELS: dist
+          NATIVE: ${{ matrix.native }}
+        run: |
+          nox
+          pip install dist/*.whl
+          xargs python .github/load_modules.py <<<"$NATIVE"
       - uses: actions/upload-artifact@v6
         with:
           name: dist-${{ matrix.platform }}

@@ -44,7 +44,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
+      - uses: ilammy/msvc-dev-cmd@v1  # torch.compile needs `cl`; elsewhere this does nothing
       - run: pip install nox && nox
+      - name: Every extra builds and loads
+        env:
+          NATIVE: ${{ matrix.native }}
+          EXTRAS: ${{ join(fromJSON(needs.plan.outputs.vendors).*.vendor, ',') }}
+        run: pip install ".[$EXTRAS]" && xargs python .github/load_modules.py <<<"$NATIVE"
 
   stand-ins:
     name: ${{ matrix.vendor }} on stand-ins
@@ -65,11 +71,11 @@ jobs:
           VENDOR: ${{ matrix.vendor }}
 
   others:
-    name: ${{ matrix.sessions }}
+    name: ${{ matrix.session }}
     strategy:
       fail-fast: false
       matrix:
-        sessions: [lint, test-oldest, test-loader, test-emulated, wheels test-wheels]
+        session: [lint, test-loader, test-emulated, test-wheels, test-oldest]
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v6
@@ -81,9 +87,13 @@ jobs:
             3.10
             3.11
       - run: .ci/system-packages
-      - run: pip install nox && xargs nox -s <<<"$SESSIONS"
+      - run: pip install nox
+      - run: nox -s wheels
+        if: matrix.session != 'lint'
+      - run: nox -s "$SESSION"
         env:
-          SESSIONS: ${{ matrix.sessions }}
+          SESSION: ${{ matrix.session }}
+          BITLATHE_WHEELS: dist
 
   devices:
     name: ${{ matrix.vendor }} on its device

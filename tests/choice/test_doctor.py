@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ def libraries(self):
     return [self.library]
 """
 DOCTOR = "-c", "from bitlathe._cli import main; main()", "doctor"
+needs_elf = pytest.mark.skipif(sys.platform != "linux", reason="it builds Linux libraries")
 
 
 def compile_library(path, source, *flags):
@@ -32,6 +34,7 @@ def section(report, name):
     return next(backend for backend in report["backends"] if backend["name"] == name)
 
 
+@needs_elf
 def test_a_library_that_lacks_a_dependency_makes_its_backend_broken(site, monkeypatch):
     folder = site.folder / "vendor"
     helper = compile_library(folder / "libgone.so", "int help(void) { return 1; }")
@@ -56,6 +59,7 @@ def test_a_missing_library_makes_its_backend_absent(site):
     assert "fix: apt install nowhere" in render(examine())
 
 
+@needs_elf
 def test_the_report_shows_the_file_that_won_and_the_one_rejected(site, monkeypatch):
     bad = compile_library(site.folder / "first/libpicky.so", "int other;")
     good = compile_library(site.folder / "second/libpicky.so", "int answer(void) { return 1; }")
