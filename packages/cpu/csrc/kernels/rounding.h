@@ -1,12 +1,15 @@
 // Rounds activations to 8-bit integers, with one scale per span of 16, 32 or 64 inputs.
 #pragma once
 
-#include <cfloat>
+#include <limits>
 
 #include "vectors.h"
 
 namespace bitlathe::cpu {
 namespace {
+
+constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kSmallest = std::numeric_limits<float>::min();  // that is not subnormal
 
 // How an instruction set sums one span at one width.
 //
@@ -85,7 +88,7 @@ BITLATHE_INLINE void round_span(const Quad::Floats* steps, typename S::Record& r
   Quad::Ints top{};
   for (int i = 0; i < S::kSteps; ++i) top = larger(top, magnitude(steps[i]));
   const float peak = largest(top);
-  if (!(peak <= FLT_MAX)) [[unlikely]] {
+  if (!(peak <= kLargest)) [[unlikely]] {
     record = {};
     record.scale = __builtin_nanf("");
     return;
@@ -95,9 +98,9 @@ BITLATHE_INLINE void round_span(const Quad::Floats* steps, typename S::Record& r
   if constexpr (S::kCoarsens) {
     // A whole number of levels keeps the peak exact.
     const float least = least_safe_scale<S, Bits>(steps);
-    if (least > scale && least >= FLT_MIN) scale = peak / static_cast<int>(peak / least);
+    if (least > scale && least >= kSmallest) scale = peak / static_cast<int>(peak / least);
   }
-  record.scale = scale = scale < FLT_MIN ? FLT_MIN : scale;
+  record.scale = scale = scale < kSmallest ? kSmallest : scale;
 
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   constexpr float kRounder = 0x1.8p23f;
