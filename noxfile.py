@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import nox
@@ -46,6 +47,24 @@ def build_settings() -> dict[str, str]:
     return settings
 
 
+def share_torch(session: nox.Session, version: str) -> None:
+    """Lends the session one copy of torch that all share, since it can be gigabytes."""
+    # Compiling all of torch's Python takes longer than compiling the part that gets imported.
+    session.env.update(PYTHONDONTWRITEBYTECODE=None)
+    query = "import sysconfig as s; print(s.get_python_version(), s.get_path('purelib'), sep='\\n')"
+    if not (answer := session.run_install("python", "-c", query, silent=True)):
+        return  # nox was told to install nothing
+    python, site = answer.splitlines()
+    shared = session.cache_dir.resolve() / f"torch-{version}-python{python}"
+    if not shared.exists():
+        with tempfile.TemporaryDirectory(dir=shared.parent) as folder:
+            whole = Path(folder, "torch")
+            session.install("--no-compile", f"--target={whole}", f"torch=={version}")
+            with suppress(OSError):  # another session was quicker
+                whole.rename(shared)
+    Path(site, "shared-torch.pth").write_text(f"{shared}\n", encoding="utf-8")
+
+
 def install(
     session: nox.Session,
     requirements: str,
@@ -56,8 +75,7 @@ def install(
     wheels: str | None = os.environ.get("BITLATHE_WHEELS"),
 ) -> None:
     """Installs bitlathe as a user would. Vendors go by path, since their extras have markers."""
-    # Compiling all of torch's Python takes longer than compiling the part that gets imported.
-    session.env.update(PYTHONDONTWRITEBYTECODE=None)
+    share_torch(session, torch)
     files = filter(Path.exists, map(Path, ["tests/requirements.txt", requirements]))
     session.install("--no-compile", f"torch=={torch}", *(f"--requirement={file}" for file in files))
     names = [*(f"bitlathe_{vendor}" for vendor in vendors), "bitlathe"]
@@ -137,6 +155,7 @@ def wheels(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all Python, mypy and the direction of imports on the source, clang-format on C++."""
+    share_torch(session, TORCH)
     session.install("--no-compile", f"torch=={TORCH}", "--requirement=tests/requirements-lint.txt")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")

@@ -29,7 +29,7 @@ def run(tmp_path, pip):
         if not entry.name.startswith(("bitlathe", "pip")):
             (borrowed / entry.name).symlink_to(entry)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
-    (site / "borrowed.pth").write_text(f"{borrowed}\n")
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
     # As in `nox -s wheels`, so that ccache has the kernels.
     env = os.environ | {"SKBUILD_BUILD_DIR": "build", "CCACHE_BASEDIR": tempfile.gettempdir()}
 
