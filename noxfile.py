@@ -52,7 +52,8 @@ def share_torch(session: nox.Session, version: str) -> None:
     # Compiling all of torch's Python takes longer than compiling the part that gets imported.
     session.env.update(PYTHONDONTWRITEBYTECODE=None)
     query = "import sysconfig as s; print(s.get_python_version(), s.get_path('purelib'), sep='\\n')"
-    if not (answer := session.run_install("python", "-c", query, silent=True)):
+    answer = session.run_install("python", "-c", query, silent=True)
+    if not isinstance(answer, str):
         return  # nox was told to install nothing
     python, site = answer.splitlines()
     shared = session.cache_dir.resolve() / f"torch-{version}-python{python}"
