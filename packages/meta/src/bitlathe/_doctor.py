@@ -7,7 +7,6 @@ import platform
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from bitlathe._choice import backends
 from bitlathe._hints import HINTS
 from bitlathe._registry import Entry, Status, describe_error, registry
+from bitlathe._version import installed_version
 from bitlathe_core import Attempt, LibraryNotFound
 from bitlathe_core.contract import CONTRACT_VERSION
 
@@ -28,10 +28,10 @@ def examine() -> Report:
         statuses = backends()
     return {
         "versions": {
-            **{name: _version(name) for name in ("bitlathe", "bitlathe-core")},
+            **{name: installed_version(name) for name in ("bitlathe", "bitlathe-core")},
             "contract": str(CONTRACT_VERSION),
             "torch": str(torch.__version__),
-            "transformers": _version("transformers"),
+            "transformers": installed_version("transformers"),
             "python": platform.python_version(),
         },
         "system": {"platform": platform.platform(), "python": sys.executable},
@@ -39,13 +39,6 @@ def examine() -> Report:
         "problems": registry().problems,
         "backends": [_backend(registry().entries[status.name], status) for status in statuses],
     }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _backend(entry: Entry, status: Status) -> Report:

@@ -20,6 +20,7 @@ from bitlathe._matrix import Matrix, layouts
 from bitlathe_core.contract import STORED
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import WeightInfo
+from bitlathe_core.tensors import dtype_name
 
 
 class Form(NamedTuple):
@@ -34,7 +35,9 @@ class Form(NamedTuple):
 
 
 def stored_form(info: WeightInfo, has_perm: bool, **layout: object) -> str:
-    return json.dumps({"info": [*info[:4], _name(info.scale_dtype)], "perm": has_perm, **layout})
+    return json.dumps(
+        {"info": [*info[:4], dtype_name(info.scale_dtype)], "perm": has_perm, **layout}
+    )
 
 
 # A compiled graph passes the very tensors of a live weight, which need no checks at each call.
@@ -52,13 +55,9 @@ def form_of(matrix: Matrix) -> str:
     info, has_perm = matrix.info, matrix.perm is not None
     if matrix.layout is STORED:
         return stored_form(info, has_perm)
-    parts = [[_name(part.dtype), list(part.shape)] for part in matrix.parts]
+    parts = [[dtype_name(part.dtype), list(part.shape)] for part in matrix.parts]
     layout, device = matrix.layout.name, matrix.device.type
     return stored_form(info, has_perm, layout=layout, device=device, parts=parts)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @functools.cache

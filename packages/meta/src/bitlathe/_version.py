@@ -8,15 +8,15 @@ from __future__ import annotations
 from importlib import metadata
 
 
-def _installed(package: str) -> str | None:
-    """None where there is no metadata, as in a frozen program."""
+def installed_version(package: str) -> str | None:
+    """None where there is no metadata: it is not installed, or the program is frozen."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
 
-VERSION = _installed("bitlathe")
+VERSION = installed_version("bitlathe")
 
 
 def mismatch(package: str, version: str | None) -> str | None:
@@ -32,5 +32,5 @@ def mismatch(package: str, version: str | None) -> str | None:
     )
 
 
-if _problem := mismatch("bitlathe-core", _installed("bitlathe-core")):
+if _problem := mismatch("bitlathe-core", installed_version("bitlathe-core")):
     raise ImportError(_problem, name="bitlathe_core")

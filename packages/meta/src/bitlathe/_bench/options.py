@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from bitlathe_core.format import FLOAT_DTYPES
+from bitlathe_core.tensors import dtype_name
 
 
 def _bad(option: str, text: object, allowed: str) -> ValueError:
@@ -54,7 +55,7 @@ def group_size(text: str) -> int | None:
 
 
 def dtype(text: str) -> torch.dtype:
-    known = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+    known = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
     if text not in known:
         raise _bad("--dtype", text, " or ".join(known))
     return known[text]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -16,7 +14,9 @@ from bitlathe._bench.entrant import Declined, Entrant, Missing, Peer, Problem
 from bitlathe._bench.race import Runner, race
 from bitlathe._bench.results import Cell, MulCell, Results, Timing
 from bitlathe._registry import ready_backend
+from bitlathe._version import installed_version
 from bitlathe_core.errors import BitlatheError
+from bitlathe_core.tensors import dtype_name
 
 
 class Device(Protocol):
@@ -93,7 +93,7 @@ def run(settings: Settings, progress: Callable[[str], None]) -> Results:
         threads=torch.get_num_threads(),
         versions=_versions(settings),
         group_size=settings.group_size,
-        dtype=str(settings.dtype).removeprefix("torch."),
+        dtype=dtype_name(settings.dtype),
         exact=settings.exact,
         working_set=working_set,
         limits=limits,
@@ -207,10 +207,7 @@ def _timing(family: str, kernel: str, entrant: Entrant, runner: Runner) -> Timin
 
 
 def _versions(settings: Settings) -> dict[str, str]:
-    versions = {}
-    for package in _PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+    versions = {name: found for name in _PACKAGES if (found := installed_version(name))}
     if "llama.cpp" in settings.libraries:
         versions.pop("llama-cpp-python", None)
     return versions

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from bitlathe._bench.entrant import TILE, Entrant, Peer, Problem, random_tile
+from bitlathe_core.tensors import dtype_name
 
 
 def float_peer(family: str, dtype: torch.dtype, tolerance: float) -> Peer:
     """The unquantized `linear`, which meets every width."""
-    name = str(dtype).removeprefix("torch.")
-    return Peer(family, name, range(1, 9), partial(_linear, dtype, tolerance))
+    return Peer(family, dtype_name(dtype), range(1, 9), partial(_linear, dtype, tolerance))
 
 
 def _linear(dtype: torch.dtype, tolerance: float, problem: Problem) -> Entrant:
