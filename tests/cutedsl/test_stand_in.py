@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from cutedsl.stand_in.ptx import Kernel
-from cutedsl.stand_in.ptx_arithmetic import Fault
+from cutedsl.stand_in.ptx import Fault, Kernel
 
 from bitlathe_cutedsl._variant import Variant
 
@@ -54,6 +53,8 @@ def test_one_wrong_mask_changes_the_numbers(text):
     [
         (r"bar\.sync\s+0;", "", "a race"),
         (r"bar\.sync", "setp.eq.u32 %p1, %tid.x, 3; @%p1 ret; bar.sync", "deadlock"),
+        (r"shfl\.sync", "setp.eq.u32 %p1, %tid.x, 3; @%p1 ret; shfl.sync", "deadlock"),
+        (r"bar\.sync", "setp.ge.u32 %p1, %tid.x, 32; @%p1 ret; bar.sync", "deadlock"),
         (r"fma\.rn", "fma.rz", "unknown instruction fma.rz.f32"),
         (r"(\.shared \.align \d+ \.b8 \w+)\[\d+\]", r"\1[16]", "out of bounds in shared"),
     ],
