@@ -56,6 +56,24 @@ def test_scales_are_float16_where_that_is_enough(magnitude, dtype):
     assert error(values(w), tensor) < 0.1
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_largest_numbers_of_a_dtype_come_back_finite(backend, bits, dtype):
+    largest = torch.finfo(dtype).max
+    shares = torch.rand(32, 100, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    if dtype == torch.float16:  # for the others, float32 would not hold such a range
+        shares[:8] = 2 * shares[:8] - 1
+    shares[:, ::3], shares[-2:] = 1, 1
+    shares[::2] *= -1
+    tensor = (shares * largest).to(dtype)
+    with bitlathe.use(backend):
+        found = quantize_weight(tensor, bits=bits, group_size=32).dequantize(dtype)
+    misses = found.double() / largest - tensor.double() / largest
+    half_step = (shares.amax(1) - shares.amin(1)) / (2**bits - 1) / 2
+    assert (misses.square().mean(1).sqrt() <= half_step + 4 * torch.finfo(dtype).eps).all()
+
+
 def test_groups_of_zeros_and_of_tiny_values():
     tensor = torch.randn(2, 128)
     tensor[0, :64] = 0

@@ -17,7 +17,7 @@ from bitlathe._modes import is_tracing, uncompiled
 from bitlathe._search import Grid, Search, guess_importance, in_groups
 from bitlathe._weight import QuantizedWeight, blank_weight, check_weight_shape
 from bitlathe_core.contract import QuantizeCall
-from bitlathe_core.format import StoredWeight, WeightInfo, pack_codes
+from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo, pack_codes
 
 # Values at a time, which bounds the scratch memory. A CPU's search must stay in its caches.
 _CHUNK = 2**19
@@ -81,6 +81,7 @@ def _round_matrix(
         _round_to_nearest(operation, values, info, weight)
     else:
         _round_with_feedback(operation, values, info, weight, Feedback(moments))
+    _avoid_overflow(values, info, weight)
     return Matrix.pack(weight, info, None)
 
 
@@ -109,6 +110,34 @@ def _round_with_feedback(
     for rows in (slice(start, start + step) for start in range(0, info.n, step)):
         grid = Grid(out.scales[rows], out.offsets[rows], 2**info.bits - 1)
         out.codes[rows] = pack_codes(feedback.codes(values[rows], grid, length), info.bits)
+
+
+def _avoid_overflow(values: Tensor, info: WeightInfo, out: StoredWeight) -> None:
+    """Rounds again the rows in which a grid ends past the largest number of the values' dtype.
+
+    Such a code would come back as an infinity. The grid is drawn in until it fits.
+    """
+    top = 2**info.bits - 1
+    dtype = values.dtype if values.dtype in FLOAT_DTYPES else torch.float32
+    largest, limit = torch.finfo(dtype).max, _safe_limit(dtype)
+    if float(out.scales.max()) * top + float(out.offsets.abs().max()) <= limit:
+        return
+    longest = _safe_limit(torch.float32) / top  # a kernel's `scale * code` has to be finite too
+    margin = 1 - torch.finfo(info.scale_dtype).eps  # for the rounding of a new scale
+    for row in range(info.n):
+        scales, offsets = out.scales[row].float(), out.offsets[row].float()
+        low = offsets.clamp(-largest, largest)
+        room = (limit / top - low / top).clamp(0, longest)
+        if (scales > room).any() or (low != offsets).any():
+            out.scales[row], out.offsets[row] = scales.where(scales <= room, room * margin), low
+            grid = Grid(out.scales[row, :, None], out.offsets[row, :, None], top)
+            codes = grid.nearest(in_groups(values[row : row + 1].float(), info.group_length))
+            out.codes[row] = pack_codes(codes.flatten(1)[:, : info.k].byte(), info.bits)[0]
+
+
+def _safe_limit(dtype: torch.dtype) -> float:
+    """What still rounds to the dtype's largest number, after a few roundings in float32."""
+    return torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 8 - 2**-21)
 
 
 def _chunks(
