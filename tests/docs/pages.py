@@ -32,6 +32,10 @@ def blocks(page):
     return [Block(*block.groups(), text.count("\n", 0, block.start(3))) for block in found]
 
 
+def examples(page):
+    return [block for block in blocks(page) if block.language == "python"]
+
+
 def prose(page):
     return _FENCE.sub("", read(page))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from docs.pages import PAGES, ROOT, blocks
+from docs.pages import PAGES, ROOT, examples
 from models.launch import torchrun
 from safetensors.torch import load_file, save_file
 from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
@@ -24,8 +24,8 @@ import bitlathe_core
 # By page, and by a piece of text that is in that block alone. They are still compiled.
 NOT_RUN = {
     "docs/arrayfire.md": {
-        'use("arrayfire")': "needs ArrayFire and its backend's wheel",
-        "set_backend(": "needs ArrayFire with two OpenCL devices",
+        'use("arrayfire")': "tests/arrayfire runs it",
+        "set_backend(": "tests/arrayfire runs it",
     },
     "docs/ascend.md": {'.to("npu")': "needs an NPU"},
     "docs/cuda.md": {'device="cuda"': "needs an NVIDIA GPU"},
@@ -36,14 +36,10 @@ NOT_RUN = {
     },
     "docs/loader.md": {"native.bind(": "needs the reader's own native module"},
     "docs/mps.md": {'.to("mps")': "needs a Mac"},
-    "docs/torchao.md": {"import torchao": "needs torchao, which only tests/mps installs"},
+    "docs/torchao.md": {"import torchao": "tests/mps, which installs torchao, runs it"},
 }
 if sys.platform == "win32":
     NOT_RUN["docs/loader.md"]["library.address("] = "its library is built with a Unix compiler"
-
-
-def examples(page):
-    return [block for block in blocks(page) if block.language == "python"]
 
 
 def compiled(page, block):

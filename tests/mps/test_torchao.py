@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from docs.pages import examples
 from mps.machine import DEVICE, error, random_input, values_of
 
 import bitlathe
@@ -46,6 +47,13 @@ def test_the_quantizer(bits, backend_name):
     )
     with bitlathe.use(backend_name):
         check(quantizer.quantize(float_model()), float_model(), random_input(2, 1, 128))
+
+
+def test_the_manuals_example():
+    names = {"model": float_model()}
+    exec(examples("docs/torchao.md")[0].code, names)
+    assert names["model"][0].nbit == 3
+    check(names["model"], float_model(), random_input(2, 128))
 
 
 @pytest.mark.parametrize("algorithm", ["min_max", "hqq"])
