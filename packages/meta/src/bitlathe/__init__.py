@@ -49,18 +49,19 @@ _LAZY_NAMES = {
     "LibraryNotFound": "bitlathe_core",
     "dequantize": "bitlathe._models",
     "enable_overrides": "bitlathe._overrides",
-    "load": "bitlathe._checkpoint",
+    "load": "bitlathe._loading",
     "override": "bitlathe._overrides",
     "quantize": "bitlathe._models",
-    "save": "bitlathe._checkpoint",
+    "save": "bitlathe._saving",
 }
 
 if _TYPE_CHECKING:
     from bitlathe import compat as compat
     from bitlathe import distributed as distributed
-    from bitlathe._checkpoint import load, save
+    from bitlathe._loading import load
     from bitlathe._models import dequantize, quantize
     from bitlathe._overrides import enable_overrides, override
+    from bitlathe._saving import save
     from bitlathe.transformers import BitlatheConfig as BitlatheConfig
     from bitlathe_core import LibraryNotFound
 else:

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from bitlathe._arguments import check_model
@@ -17,9 +16,7 @@ from bitlathe._extras import is_pretrained
 from bitlathe._plan import Settings, make_plan
 from bitlathe._quality.budget import check_average
 from bitlathe._quality.conversion import convert
-from bitlathe._slots import Slot, model_bytes, replacing, slots
-from bitlathe.nn._layers import float_class
-from bitlathe.nn._offload import is_offloaded
+from bitlathe._slots import Slot, model_bytes, replacing, restoring_floats
 from bitlathe.nn._tensor import QuantizedTensor
 
 
@@ -104,19 +101,7 @@ def quantize(
 def dequantize(model: nn.Module) -> None:
     """Turns a model's quantized layers back into float ones, which can be trained, in place."""
     check_model("dequantize", model)
-    floats: dict[int, Tensor] = {}
-    changes = []
-    for slot in slots(model):
-        if isinstance(tensor := slot.tensor, QuantizedTensor):
-            if is_offloaded(slot.module):
-                raise ValueError(f"dequantize: {slot.key} is offloaded; load it with no device_map")
-            if id(tensor) not in floats:
-                with torch.inference_mode(False):
-                    floats[id(tensor)] = nn.Parameter(tensor.dequantize())
-            changes.append((slot, floats[id(tensor)]))
-    with replacing(changes):
-        for module in model.modules():
-            module.__class__ = float_class(type(module))
+    with restoring_floats(model):
         if "bitlathe.transformers" in sys.modules:
             from bitlathe.transformers._marks import unmark
 

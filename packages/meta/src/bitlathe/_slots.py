@@ -1,4 +1,4 @@
-"""The places where a model holds its parameters, and putting quantized ones there."""
+"""The places where a model holds its parameters, and putting quantized or float ones there."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from bitlathe.nn._layers import quantized_class
+from bitlathe.nn._layers import float_class, quantized_class
+from bitlathe.nn._offload import is_offloaded
 from bitlathe.nn._tensor import QuantizedTensor
 
 
@@ -55,6 +57,25 @@ def replacing(changes: Iterable[tuple[Slot, Tensor]]) -> Iterator[ExitStack]:
             install(slot, parameter)
         yield undo
         undo.pop_all()
+
+
+@contextmanager
+def restoring_floats(model: nn.Module) -> Iterator[None]:
+    """Dequantizes every parameter. That is undone if the block does not finish."""
+    floats: dict[int, Tensor] = {}
+    changes = []
+    for slot in slots(model):
+        if isinstance(tensor := slot.tensor, QuantizedTensor):
+            if is_offloaded(slot.module):
+                raise ValueError(f"dequantize: {slot.key} is offloaded; load it with no device_map")
+            if id(tensor) not in floats:
+                with torch.inference_mode(False):
+                    floats[id(tensor)] = nn.Parameter(tensor.dequantize())
+            changes.append((slot, floats[id(tensor)]))
+    with replacing(changes):
+        for module in model.modules():
+            module.__class__ = float_class(type(module))
+        yield
 
 
 def model_bytes(model: nn.Module) -> int:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, par
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from bitlathe._checkpoint.folder import Source
-from bitlathe._checkpoint.loading import Loader
+from bitlathe._loading import Loader
 from bitlathe._shards import Shard, cut, shard_header
 from bitlathe._slots import slots
 from bitlathe.nn._layers import Linear

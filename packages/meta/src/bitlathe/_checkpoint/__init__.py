@@ -1,6 +1,1 @@
-"""Saving and loading quantized models as folders of safetensors files."""
-
-from bitlathe._checkpoint.loading import load
-from bitlathe._checkpoint.saving import save
-
-__all__ = ["load", "save"]
+"""The parts of a saved model: a folder of safetensors files, and what its config says."""

@@ -41,12 +41,12 @@ def quantize(
     revision: REVISION = None,
 ) -> None:
     """Quantize a model, or convert another tool's, and write it with its tokenizer to a folder."""
-    from bitlathe._checkpoint import save
     from bitlathe._cli import calibrating
     from bitlathe._cli.devices import real_device
     from bitlathe._cli.output import note, working
     from bitlathe._cli.sources import ORIGIN, ModelSource
     from bitlathe._quality.sampling import is_causal
+    from bitlathe._saving import save
 
     calibrating.check_budget("quantize", bits, average_bits)
     where = real_device("quantize", device)

@@ -16,10 +16,10 @@ from safetensors import SafetensorError
 
 from bitlathe._arguments import check_bits, check_group_size
 from bitlathe._checkpoint import folder as files
-from bitlathe._checkpoint import load
 from bitlathe._cli.output import note, working
 from bitlathe._extras import require_transformers
 from bitlathe._formats.finding import open_foreign
+from bitlathe._loading import load
 from bitlathe._models import quantize
 from bitlathe._plan import Settings
 from bitlathe._slots import model_bytes

@@ -12,11 +12,11 @@ from transformers.quantizers.base import HfQuantizer
 
 from bitlathe._checkpoint.description import describe
 from bitlathe._checkpoint.folder import METHOD
-from bitlathe._checkpoint.saving import plain_tensors, unique_state
-from bitlathe._models import dequantize
+from bitlathe._checkpoint.state import plain_tensors, unique_state
+from bitlathe._slots import restoring_floats
 from bitlathe.transformers._config import BitlatheConfig
 from bitlathe.transformers._loading import FromFloats, FromStored, Loading
-from bitlathe.transformers._marks import finish_marking
+from bitlathe.transformers._marks import finish_marking, unmark
 
 
 @register_quantizer(METHOD)
@@ -79,7 +79,8 @@ class BitlatheQuantizer(HfQuantizer):
         return plain_tensors(state), {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        dequantize(model)
+        with restoring_floats(model):
+            unmark(model)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self) -> bool:
