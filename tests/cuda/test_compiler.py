@@ -64,6 +64,14 @@ def test_builds_cleanly(nvrtc, build):
     check_build(nvrtc, *build)
 
 
+@pytest.mark.parametrize(
+    ("bits", "dtype", "group"), [(3, torch.float16, 16), (4, torch.float32, 48)]
+)
+def test_four_spans_to_a_chunk_do_not_spill(nvrtc, bits, dtype, group):
+    """The compiler for sm_120 overlaps spans the most, and float32 scales take the most room."""
+    check_build(nvrtc, linear(120, bits, (dtype, False), 32, group, torch.float32), "sm_120")
+
+
 @pytest.mark.parametrize("capability", [80, 90, 120])
 def test_cuda_12_builds_too(monkeypatch, capability):
     monkeypatch.setattr(torch.version, "cuda", "12.8")

@@ -173,9 +173,9 @@ DEVICE void multiply_span(const char* stage, int span, unsigned lane, Sums& sums
 }
 
 // Leaves in `sums` the products of the chunks warp, warp + warps, and so on.
-DEVICE void multiply(const Fetcher& fetcher, unsigned chunks, unsigned warp, char* ring,
+DEVICE void multiply(const Fetcher& fetcher, const Weight& w, unsigned warp, char* ring,
                      Sums& sums) {
-  const unsigned lane = threadIdx.x % 32, warps = blockDim.x / 32,
+  const unsigned lane = threadIdx.x % 32, warps = blockDim.x / 32, chunks = chunks_of(w),
                  ring_bytes = kStages * stage_bytes();
   unsigned to_fetch = warp, write = 0, read = 0;
   // An empty batch is closed too, so that a fixed number of batches follows the one awaited.
@@ -195,8 +195,9 @@ DEVICE void multiply(const Fetcher& fetcher, unsigned chunks, unsigned warp, cha
     fetch_next();
 #pragma unroll
     for (int span = 0; span < 64 / span_length(kGroup); ++span) {
-      // Without a fence, the compiler starts on the next span early and runs out of registers.
-      if (span > 0 && kRowTiles > 1) __syncwarp();
+      // Spans past K add nothing. The branch is here as a fence: without it the compiler starts on
+      // the next span early and runs out of registers. On sm_120, __syncwarp does not stop that.
+      if (span > 0 && kRowTiles > 1 && 64 * chunk + span * span_length(kGroup) >= w.k) break;
       multiply_span(ring + read, span, lane, sums);
     }
     read = read + stage_bytes() == ring_bytes ? 0 : read + stage_bytes();
@@ -217,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1) linear(const Lin
   const unsigned first_row = blockIdx.x % a.row_blocks * 8 * kRowTiles;
   const unsigned first_tile = blockIdx.x / a.row_blocks * kTiles;
   fused::Sums sums = {};
-  fused::multiply({a, first_tile, first_row, lane}, chunks_of(a.w), warp, ring, sums);
+  fused::multiply({a, first_tile, first_row, lane}, a.w, warp, ring, sums);
 
   // Each warp's sums replace its ring, as [row][output]. The padding avoids bank conflicts.
   const unsigned width = 16 * kTiles, pitch = width + 4;
