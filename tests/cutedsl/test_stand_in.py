@@ -56,12 +56,34 @@ def test_one_wrong_mask_changes_the_numbers(text):
         (r"shfl\.sync", "setp.eq.u32 %p1, %tid.x, 3; @%p1 ret; shfl.sync", "deadlock"),
         (r"bar\.sync", "setp.ge.u32 %p1, %tid.x, 32; @%p1 ret; bar.sync", "deadlock"),
         (r"fma\.rn", "fma.rz", "unknown instruction fma.rz.f32"),
+        (r"add\.f32", "add.f32.bf16", "unknown instruction add.f32.bf16"),
+        (r"bar\.sync", "$again: bra $again; bar.sync", "endless"),
         (r"(\.shared \.align \d+ \.b8 \w+)\[\d+\]", r"\1[16]", "out of bounds in shared"),
     ],
 )
 def test_faults_in_the_code(text, pattern, replacement, message):
     with pytest.raises(Fault, match=message):
         run(changed(text, pattern, replacement))
+
+
+STORE, LOAD = "st.shared.b32 [word], %r1;", "ld.shared.b32 %r1, [word];"
+
+
+def on_one_word(*statements):
+    """Runs them on two warps, of whose threads %p0 marks the first and %p1 the last."""
+    text = f""".target sm_90 .entry f() .maxntid 64 {{
+        .reg .pred %p<2>; .reg .b32 %r<2>; .shared .align 4 .b8 word[4];
+        setp.eq.u32 %p0, %tid.x, 0; setp.eq.u32 %p1, %tid.x, 63; {" ".join(statements)} }}"""
+    Kernel(text).run(1, 64, [], [])
+
+
+@pytest.mark.parametrize(("one", "other"), [("@%p0", "@%p1"), ("@%p1", "@%p0")])
+@pytest.mark.parametrize(("first", "second"), [(STORE, LOAD), (LOAD, STORE), (STORE, STORE)])
+def test_a_write_needs_a_barrier_on_each_side(one, other, first, second):
+    written = f"{one} {STORE} bar.sync 0;"
+    on_one_word(written, one, first, "bar.sync 0;", other, second)
+    with pytest.raises(Fault, match=r"a race.*, in @%p\d (ld|st)\.shared"):
+        on_one_word(written, one, first, other, second)
 
 
 def test_faults_in_the_arguments(text):

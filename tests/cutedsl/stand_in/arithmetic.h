@@ -64,6 +64,10 @@ inline Bits three_way(Bits a, Bits b, Bits c, Bits table) {
   return pick(a, pick(b, by_c(6), by_c(4)), pick(b, by_c(2), by_c(0)));
 }
 
+inline Bits bit_field(Bits word, Bits start, Bits length) {
+  return word >> std::min<Bits>(start % 256, 32) & ~(~Bits{0} << std::min<Bits>(length % 256, 32));
+}
+
 inline Word to_bfloat16(float value) {
   const auto bits = std::bit_cast<Word>(value);
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -98,7 +102,7 @@ inline const Arithmetic kArithmetic[] = {
     {"shr.i", [](Bits a, Bits count) { return count < 64 ? a >> count : 0; }},
     {"shf.l.wrap.b32",
      [](Bits low, Bits high, Bits n) { return (high << 32 | low) << n % 32 >> 32; }},
-    {"bfe.u32", [](Bits a, Bits start, Bits length) { return a >> start & ~(~0ull << length); }},
+    {"bfe.u32", [](Bits a, Bits start, Bits length) { return bit_field(a, start, length); }},
 
     {"setp.eq.i", [](Bits a, Bits b) { return a == b; }},
     {"setp.ne.i", [](Bits a, Bits b) { return a != b; }},

@@ -57,16 +57,24 @@ class Block {
       }
       if (place == end_) return;
       for (Warp& warp : warps_) warp.places.fill(place + 1);
-      for (int& writer : writers_) writer = writer == kUnwritten ? kUnwritten : kPublished;
+      for (Uses& uses : uses_) uses.writer = uses.reader = kNobody;
     }
   }
 
  private:
-  static constexpr int kUnwritten = -1, kPublished = -2;
+  static constexpr int kNobody = -1, kSeveral = -2;
+  static constexpr int kMaxBranches = 1 << 22;  // in a block, since Ctrl-C cannot stop a loop here
+
+  // Of a byte of shared memory. The threads are those since the last barrier.
+  struct Uses {
+    int writer = kNobody, reader = kNobody;
+    bool is_written = false;
+  };
 
   void reset(Bits index) {
     shared_.assign(launch_.shared_bytes, 0);
-    writers_.assign(launch_.shared_bytes, kUnwritten);
+    uses_.assign(launch_.shared_bytes, {});
+    branches_ = 0;
     Bits thread = 0;
     for (Warp& warp : warps_) {
       for (Bits i = 0; i < launch_.register_count; ++i)
@@ -108,13 +116,19 @@ class Block {
       const Instruction& instruction = launch_.code[place];
       warp.active = here & guarded(warp, instruction);
       if (instruction.operation == kBranch) {
+        if (++branches_ > kMaxBranches) throw Fault("a loop seems endless");
         move(here, place + 1);
         move(warp.active, instruction.number);
         return true;
       }
+      if (!warp.active) continue;
       if (instruction.operation == kBarrier) break;
       if (instruction.operation == kShuffle && warp.active != ~0u) break;
-      execute(warp, instruction);
+      try {
+        execute(warp, instruction);
+      } catch (const Fault& fault) {
+        throw Fault(fault.what() + (", in step " + std::to_string(place)));
+      }
     }
     move(here, place);
     return place != start;
@@ -135,7 +149,7 @@ class Block {
       warp.write(operands[0], [&](int lane) {
         return warp.read(operands[1], (lane ^ warp.read(operands[2], lane)) % kLanes);
       });
-    } else if (warp.active) {
+    } else {
       if (instruction.size == 1) access<std::uint8_t>(warp, instruction);
       if (instruction.size == 2) access<std::uint16_t>(warp, instruction);
       if (instruction.size == 4) access<std::uint32_t>(warp, instruction);
@@ -182,11 +196,13 @@ class Block {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!warp.is_active(lane)) continue;
       const int thread = warp.registers[kThreadIndex][lane];
-      for (int& writer : std::span(writers_).subspan(addresses[lane], length)) {
-        if (!loading) writer = thread;
-        if (writer != thread && writer != kPublished) {
-          throw Fault("a race: shared memory is read with no barrier since its write, if any");
+      const auto is_other = [&](int user) { return user != kNobody && user != thread; };
+      for (Uses& uses : std::span(uses_).subspan(addresses[lane], length)) {
+        if (is_other(uses.writer) || (loading ? !uses.is_written : is_other(uses.reader))) {
+          throw Fault("a race: shared memory is unwritten, or shared with no barrier in between");
         }
+        if (loading) uses.reader = is_other(uses.reader) ? kSeveral : thread;
+        if (!loading) uses.writer = thread, uses.is_written = true;
       }
     }
   }
@@ -195,7 +211,8 @@ class Block {
   const std::size_t end_;
   std::vector<Warp> warps_;
   std::vector<unsigned char> shared_;
-  std::vector<int> writers_;  // of each byte of shared memory
+  std::vector<Uses> uses_;
+  int branches_ = 0;
 };
 
 }  // namespace

@@ -1,8 +1,9 @@
 """Decodes a PTX kernel, and runs it on interpreter.cpp.
 
 It knows the instructions that the DSL emits for our kernel, and raises on any other. It also raises
-on an access that is misaligned or leaves its tensor, a read of shared memory that no barrier orders
-after its write, and a shuffle or barrier that some thread never reaches.
+on an access that is misaligned or leaves its tensor, a read of shared memory that was never
+written, a write there that no barrier parts from another thread's access, an endless loop, and a
+shuffle or barrier that some thread never reaches.
 """
 
 import ctypes
@@ -41,9 +42,12 @@ class Kernel:
         self._values = dict.fromkeys(["%tid.x", "%ctaid.x", "%ntid.x", *self.parameters], 0)
         self._slots = {name: slot for slot, name in enumerate(self._values)}
         self._labels, self._families, self._shared_bytes = {}, {}, 0
-        steps = []
+        steps, self._statements = [], []
         for statement in re.sub(r"(\$\w+:)", r"\1;", body).split(";"):
-            steps += self._parse(statement.lstrip("{} \t\n").strip(), len(steps))
+            statement = statement.lstrip("{} \t\n").strip()
+            found = self._parse(statement, len(steps))
+            steps += found
+            self._statements += [statement] * len(found)
         self._labels["end"] = len(steps)
         self._code = np.array([self._encode(*step) for step in steps], np.uint64)
 
@@ -56,7 +60,8 @@ class Kernel:
         spans = [(array.ctypes.data, len(array)) for array in (self._code, registers, tensors)]
         launch = *itertools.chain(*spans), blocks, threads, self._shared_bytes
         if fault := _library().run((ctypes.c_uint64 * len(launch))(*launch)):
-            raise Fault(fault.decode())
+            step = r"step (\d+)"
+            raise Fault(re.sub(step, lambda it: self._statements[int(it[1])], fault.decode()))
 
     def _parse(self, statement, place):
         """Notes a declaration, or returns the steps of an instruction, each with its guard."""
@@ -160,7 +165,7 @@ def _operation(opcode):
     """The number of the operation whose name is the nearest to the opcode."""
     names = list(itertools.takewhile(bool, map(_library().operation_name, itertools.count())))
     stem, _, kind = opcode.rpartition(".")
-    candidates = [opcode, stem]
+    candidates = [opcode, stem] if stem in ("mov", "selp") else [opcode]
     if kind in INTEGERS or kind == "pred":
         candidates += [f"{stem}.{kind[0]}", f"{stem}.i"]
     for candidate in map(str.encode, candidates):
