@@ -74,6 +74,16 @@ def test_the_largest_numbers_of_a_dtype_come_back_finite(backend, bits, dtype):
     assert (misses.square().mean(1).sqrt() <= half_step + 4 * torch.finfo(dtype).eps).all()
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_largest_float16_comes_back_finite_after_calibration(bits):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32, bias=False)).half()
+    model[0].weight.data = (torch.rand(32, 64) * 1.5).clamp(max=1).mul(65504).half()
+    original = model[0].weight.double()
+    bitlathe.quantize(model, bits=bits, calibration=[torch.randn(256, 64).half() / 1000])
+    assert (model[0].weight.dequantize() - original).abs().max() < 2 * 65504 / (2**bits - 1)
+
+
 def test_groups_of_zeros_and_of_tiny_values():
     tensor = torch.randn(2, 128)
     tensor[0, :64] = 0

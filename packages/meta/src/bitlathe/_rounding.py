@@ -81,7 +81,6 @@ def _round_matrix(
         _round_to_nearest(operation, values, info, weight)
     else:
         _round_with_feedback(operation, values, info, weight, Feedback(moments))
-    _avoid_overflow(values, info, weight)
     return Matrix.pack(weight, info, None)
 
 
@@ -96,43 +95,42 @@ def _round_to_nearest(operation: str, values: Tensor, info: WeightInfo, out: Sto
         else:
             run = choose(QuantizeCall, chunk.device, part).run
         out.codes[rows] = run(chunk, importance, out.scales[rows], out.offsets[rows])
+    top = 2**info.bits - 1
+    for row in _avoid_overflow(values.dtype, top, out):
+        grid = Grid(out.scales[row, :, None], out.offsets[row, :, None], top)
+        codes = grid.nearest(in_groups(values[row : row + 1].float(), info.group_length))
+        out.codes[row] = pack_codes(codes.flatten(1)[:, : info.k].byte(), info.bits)[0]
 
 
 def _round_with_feedback(
     operation: str, values: Tensor, info: WeightInfo, out: StoredWeight, feedback: Feedback
 ) -> None:
-    length = info.group_length
+    length, top = info.group_length, 2**info.bits - 1
     search = Search(feedback.importance, length, measured=True)
     for rows, chunk, plain in _chunks(operation, values, info):
         grid = search.improve(in_groups(chunk, length), plain)
         out.scales[rows], out.offsets[rows] = grid.scales[..., 0], grid.offsets[..., 0]
+    _avoid_overflow(values.dtype, top, out)
     step = max(1, _LARGE_CHUNK // info.k)
     for rows in (slice(start, start + step) for start in range(0, info.n, step)):
-        grid = Grid(out.scales[rows], out.offsets[rows], 2**info.bits - 1)
+        grid = Grid(out.scales[rows], out.offsets[rows], top)
         out.codes[rows] = pack_codes(feedback.codes(values[rows], grid, length), info.bits)
 
 
-def _avoid_overflow(values: Tensor, info: WeightInfo, out: StoredWeight) -> None:
-    """Rounds again the rows in which a grid ends past the largest number of the values' dtype.
-
-    Such a code would come back as an infinity. The grid is drawn in until it fits.
-    """
-    top = 2**info.bits - 1
-    dtype = values.dtype if values.dtype in FLOAT_DTYPES else torch.float32
+def _avoid_overflow(dtype: torch.dtype, top: int, out: StoredWeight) -> list[int]:
+    """Draws in each grid whose end would be an infinity in `dtype`, and returns their rows."""
+    dtype = dtype if dtype in FLOAT_DTYPES else torch.float32
     largest, limit = torch.finfo(dtype).max, _safe_limit(dtype)
     if float(out.scales.max()) * top + float(out.offsets.abs().max()) <= limit:
-        return
-    longest = _safe_limit(torch.float32) / top  # a kernel's `scale * code` has to be finite too
-    margin = 1 - torch.finfo(info.scale_dtype).eps  # for the rounding of a new scale
-    for row in range(info.n):
-        scales, offsets = out.scales[row].float(), out.offsets[row].float()
-        low = offsets.clamp(-largest, largest)
-        room = (limit / top - low / top).clamp(0, longest)
-        if (scales > room).any() or (low != offsets).any():
-            out.scales[row], out.offsets[row] = scales.where(scales <= room, room * margin), low
-            grid = Grid(out.scales[row, :, None], out.offsets[row, :, None], top)
-            codes = grid.nearest(in_groups(values[row : row + 1].float(), info.group_length))
-            out.codes[row] = pack_codes(codes.flatten(1)[:, : info.k].byte(), info.bits)[0]
+        return []
+    scales, offsets = out.scales.float(), out.offsets.float().clamp(-largest, largest)
+    # A kernel's `scale * code` has to be finite too.
+    room = (limit / top - offsets / top).clamp(0, _safe_limit(torch.float32) / top)
+    rows = ((scales > room) | (offsets != out.offsets)).any(1).nonzero()[:, 0].tolist()
+    margin = 1 - torch.finfo(out.scales.dtype).eps  # for the rounding of a new scale
+    out.scales.copy_(scales.where(scales <= room, room * margin))
+    out.offsets.copy_(offsets)
+    return rows
 
 
 def _safe_limit(dtype: torch.dtype) -> float:
