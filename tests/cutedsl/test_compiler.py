@@ -55,6 +55,18 @@ def test_compiles_to_a_cubin_without_spills(variant, target):
     assert 0 < found[REGISTER_COUNT] <= 255
 
 
+@pytest.mark.parametrize(
+    ("fields", "target"),
+    [
+        ((2, 1, 4, "float32"), "sm_90"),
+        ((6, 32, 1, "float32"), "sm_100"),
+        ((6, 16, 2, "bfloat16"), "sm_120"),
+    ],
+)
+def test_does_not_spill_to_fit_more_blocks(fields, target):
+    test_compiles_to_a_cubin_without_spills(Variant(*fields, "float16"), target)
+
+
 @pytest.fixture
 def compilations(monkeypatch, tmp_path):
     """Starts with nothing loaded and an empty cache, and lists what is compiled."""

@@ -45,6 +45,7 @@ def launch(
         grid=[blocks, 1, 1],
         block=[threads, 1, 1],
         max_number_threads=[MAX_WARPS * WARP, 1, 1],
+        min_blocks_per_mp=1,  # or ptxas spills some variants to fit one more block
         stream=stream,
     )
 
