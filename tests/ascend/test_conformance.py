@@ -42,5 +42,6 @@ class TestWithoutSimt(Conformance):
             call.exact
             or call.dtype == torch.float32
             or (call.dtype == torch.float16 and weight.scale_dtype != torch.float16)
+            or weight.k < 8
             or (weight.group_size in (16, 48) and weight.group_size < weight.k)
         )

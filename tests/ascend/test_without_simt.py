@@ -65,6 +65,7 @@ def test_groups_that_a_zero_point_cannot_describe(bits, dtype):
         (LinearCall(NPU, torch.float16, 1, INFO, True), "exact=True"),
         (LinearCall(NPU, torch.float16, 1, INFO._replace(group_size=48), False), "multiples of 32"),
         (LinearCall(NPU, torch.float16, 1, INFO._replace(k=65_536), False), "at most 65535"),
+        (LinearCall(NPU, torch.bfloat16, 1, INFO._replace(k=7), False), "rounds zero points"),
         (
             LinearCall(NPU, torch.float16, 1, INFO._replace(scale_dtype=torch.float32), False),
             "use bfloat16 input",

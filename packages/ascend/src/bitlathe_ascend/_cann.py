@@ -9,6 +9,9 @@ from bitlathe_ascend._layout import DTYPES, MAX_SIZE, PANELS, panels
 from bitlathe_ascend._runtime import torch_npu
 from bitlathe_core.contract import Kernel, LinearCall, Parts, Refusal
 
+MIN_K = 8
+"""A rounded zero point moves a weight near zero by much of its size, so a sum needs others too."""
+
 
 def linear(call: LinearCall) -> Kernel | Refusal:
     if reason := _broken_limit(call):
@@ -44,6 +47,8 @@ def _broken_limit(call: LinearCall) -> str | None:
         )
     if info.groups > 1 and info.group_length % 32:
         return f"group size {info.group_size}; {matmul} takes multiples of 32, or None"
+    if info.k < MIN_K:
+        return f"K = {info.k}; {matmul} rounds zero points, which shows in sums of under {MIN_K}"
     if info.k > MAX_SIZE:
         return f"K = {info.k}; {matmul} takes at most {MAX_SIZE}"
     return None
