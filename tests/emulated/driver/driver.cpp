@@ -1,8 +1,10 @@
 // Serves the calls that remote.py sends: `driver ISA`, where "best" asks the processor.
 // Every array has a heap block of its exact size, so that AddressSanitizer sees any overrun.
+#include <barrier>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -36,16 +38,51 @@ void write_array(const Bytes& bytes) {
   std::fflush(stdout);
 }
 
+constexpr int kWorkers = 5;
+
+// Threads that last, since qemu never frees what it allocates for one.
+class Pool {
+ public:
+  Pool() {
+    for (int worker = 0; worker < kWorkers; ++worker) {
+      threads_.emplace_back([this, worker] {
+        for (turn_.arrive_and_wait(); job_; turn_.arrive_and_wait()) {
+          job_(worker);
+          turn_.arrive_and_wait();
+        }
+      });
+    }
+  }
+
+  ~Pool() {
+    job_ = nullptr;
+    turn_.arrive_and_wait();
+  }
+
+  void run(std::function<void(int)> job) {
+    job_ = job;
+    turn_.arrive_and_wait();  // they start
+    turn_.arrive_and_wait();  // they are done
+  }
+
+ private:
+  std::function<void(int)> job_;
+  std::barrier<> turn_{kWorkers + 1};
+  std::vector<std::jthread> threads_;
+};
+
 const Threads kThreads{
     .parallel_for =
         [](int64_t begin, int64_t end, int64_t, Threads::Body body, void* context) {
-          std::vector<std::jthread> pool;
-          for (int64_t i = begin; i < end; ++i) pool.emplace_back(body, i, i + 1, context);
+          static Pool pool;
+          pool.run([&](int worker) {
+            for (int64_t i = begin + worker; i < end; i += kWorkers) body(i, i + 1, context);
+          });
           return 0;
         },
     .get_count =
         [](uint32_t* count) {
-          *count = 5;
+          *count = kWorkers;
           return 0;
         },
 };
