@@ -7,7 +7,6 @@ hands over the cubin and the launch. What runs is the PTX from which that very c
 
 import contextlib
 import ctypes
-import os
 import re
 import struct
 import subprocess
@@ -19,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from cutedsl.stand_in import ptx
+from simt.program import COMPILER
 
 from bitlathe_cutedsl import _runtime
 from bitlathe_cutedsl._backend import CutedslBackend
@@ -182,5 +182,4 @@ def _build(library):
     source = Path(__file__).with_name("cuda_runtime.cpp")
     flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-Wl,-Bsymbolic"]
     wanted = "-Wl,--undefined=cuda_dialect_init_library_once"
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, *flags, wanted, source, archive, "-o", library], check=True)
+    subprocess.run([COMPILER, *flags, wanted, source, archive, "-o", library], check=True)

@@ -9,13 +9,13 @@ shuffle or barrier that some thread never reaches.
 import ctypes
 import functools
 import itertools
-import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from simt.program import COMPILER
 
 ONES = 2**64 - 1
 INTEGERS = {f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)}
@@ -176,12 +176,11 @@ def _operation(opcode):
 
 @functools.cache
 def _library():
-    compiler = os.environ.get("CXX", "c++")
     flags = "-std=c++20", "-O3", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing"
     flags += "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"
     with tempfile.TemporaryDirectory() as folder:
         source, file = Path(__file__).with_name("interpreter.cpp"), f"{folder}/interpreter.so"
-        subprocess.run([compiler, *flags, source, "-o", file], check=True)
+        subprocess.run([COMPILER, *flags, source, "-o", file], check=True)
         library = ctypes.CDLL(file)
     library.run.restype = library.operation_name.restype = ctypes.c_char_p
     library.operation_name.argtypes = [ctypes.c_size_t]
