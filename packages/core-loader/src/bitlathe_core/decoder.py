@@ -188,7 +188,7 @@ class Sequence(NamedTuple):
     tokens: int
     """How many rows of the step are its own."""
     past: int
-    """How many positions its pages hold before the step. The rest may hold anything."""
+    """How many positions precede the step. Later ones, and those before a window, hold anything."""
     pages: list[Tensor]
     """Enough for `past + tokens`, all float16 or all float32."""
     mask: Tensor | None = None

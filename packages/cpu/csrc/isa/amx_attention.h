@@ -28,7 +28,6 @@ class TileAttention : TileUnit {
   static constexpr int64_t kScoreStride = kPositions + kLanes;
   static constexpr int64_t kSquare = kSide * kSide;
   static constexpr int64_t kHalfBytes = size_of(Dtype::float16);
-  static constexpr float kHidden = -__builtin_inff();
 
   TileAttention(const Queries& task, float* scratch)
       : task_(task),
@@ -50,7 +49,7 @@ class TileAttention : TileUnit {
       }
       partial_of(task_, query) = {.peak = -__FLT_MAX__, .total = 0};
     }
-    const int64_t end = Smaller{}(task_.end_page * kPagePositions, end_of(task_.count - 1));
+    const int64_t end = seen_among(task_, task_.count - 1, 0, task_.end_page * kPagePositions).end;
     for (start_ = task_.first_page * kPagePositions; start_ < end; start_ += kPositions) {
       length_ = Smaller{}(kPositions, end - start_);
       const bool hides = task_.mask && __builtin_memchr(task_.mask + start_, 0, length_);
@@ -63,14 +62,8 @@ class TileAttention : TileUnit {
     }
   }
 
-  BITLATHE_INLINE int64_t end_of(int64_t query) const {
-    return task_.position + query / task_.heads + 1;
-  }
-
   BITLATHE_INLINE Range seen_by(int64_t query) const {
-    const auto clamp = [&](int64_t at) { return at < 0 ? 0 : at > length_ ? length_ : at; };
-    const int64_t end = end_of(query) - start_;
-    return {clamp(end - task_.window), clamp(end)};
+    return seen_among(task_, query, start_, length_);
   }
 
   BITLATHE_INLINE static void split(Floats first, Floats second, float* high, float* low) {
@@ -79,12 +72,12 @@ class TileAttention : TileUnit {
     store(low, pair(rest(first), rest(second)));
   }
 
-  // Float16 [depth][columns] to [high, low][2 registers]. What does not exist becomes zero.
-  BITLATHE_INLINE static void split_square(const std::byte* from, int64_t stride, int64_t depth,
+  // Float16 [lines][columns] to [high, low][2 registers]. All else in the square becomes zero.
+  BITLATHE_INLINE static void split_square(const std::byte* from, int64_t stride, Range lines,
                                            int64_t columns, float* to) {
     for (int64_t column = 0; column < kSide; column += kLanes) {
       const auto read = [&](int64_t i) {
-        if (i >= depth || column >= columns) return Floats{};
+        if (i < lines.begin || i >= lines.end || column >= columns) return Floats{};
         return load_floats<TileUnit>(from + (i * stride + column) * kHalfBytes, Dtype::float16);
       };
       for (int i = 0; i < kLines; ++i, to += kLanes) {
@@ -97,10 +90,12 @@ class TileAttention : TileUnit {
     const int64_t width = task_.width, slot = at % kPagePositions;
     const std::byte* keys = task_.pages[(start_ + at) / kPagePositions] + task_.head_at;
     const std::byte* values = keys + (kPagePositions + slot) * width * kHalfBytes;
+    // What precedes the window may never have been written, and a NaN survives a weight of zero.
+    const Range written{seen_by(0).begin - at, length_ - at};
     for (int64_t i = 0; i < depth_; i += kSide) {
-      split_square(keys + (i * kPagePositions + slot) * kHalfBytes, kPagePositions, task_.dim - i,
-                   kSide, keys_ + at * depth_ + i * kSide);
-      split_square(values + i * kHalfBytes, width, length_ - at, width - i,
+      split_square(keys + (i * kPagePositions + slot) * kHalfBytes, kPagePositions,
+                   {0, task_.dim - i}, kSide, keys_ + at * depth_ + i * kSide);
+      split_square(values + i * kHalfBytes, width, written, width - i,
                    values_ + i * kPositions + at * kSide);
     }
   }
@@ -148,12 +143,7 @@ class TileAttention : TileUnit {
 
   // Turns one query's scores into split weights, and scales its earlier sums to match.
   BITLATHE_INLINE void weigh(int64_t query, Range band, float* scores) const {
-    const Range seen = seen_by(query);
-    for (int64_t i = band.begin; i < seen.begin; ++i) scores[i] = kHidden;
-    for (int64_t i = seen.end; i < band.end; ++i) scores[i] = kHidden;
-    for (int64_t i = seen.begin; mask_ && i < seen.end; ++i) {
-      if (!mask_[i]) scores[i] = kHidden;
-    }
+    hide(scores, band, seen_by(query), mask_);
     Partial& partial = partial_of(task_, query);
     Floats top = Floats{} + partial.peak, total{};
     for (float* at = scores + band.begin; at < scores + band.end; at += kSide) {

@@ -24,13 +24,30 @@ BITLATHE_INLINE float* sums_of(const Queries& queries, int64_t query) {
   return reinterpret_cast<float*>(&partial_of(queries, query) + 1);
 }
 
+// Which of `length` positions from `start` lie in a query's window, counted from `start`.
+BITLATHE_INLINE Range seen_among(const Queries& queries, int64_t query, int64_t start,
+                                 int64_t length) {
+  const int64_t end = queries.position + query / queries.heads + 1 - start;
+  const auto clamp = [&](int64_t at) { return at < 0 ? 0 : at > length ? length : at; };
+  return {clamp(end - queries.window), clamp(end)};
+}
+
+// Of all the scores, those that are not seen or are masked get no weight. `mask` may be null.
+BITLATHE_INLINE void hide(float* scores, Range all, Range seen, const uint8_t* mask) {
+  constexpr float kHidden = -__builtin_inff();
+  for (int64_t i = all.begin; i < seen.begin; ++i) scores[i] = kHidden;
+  for (int64_t i = seen.end; i < all.end; ++i) scores[i] = kHidden;
+  for (int64_t i = seen.begin; mask && i < seen.end; ++i) {
+    if (!mask[i]) scores[i] = kHidden;
+  }
+}
+
 template <class Isa, Dtype kDtype>
 struct Attention {
   using Floats = typename Isa::Floats;
 
   static constexpr int kSize = size_of(kDtype);
   static constexpr int kVectors = kTileVectors<Isa>, kFloats = kVectors * Isa::kLanes;
-  static constexpr float kHidden = -__builtin_inff();
 
   struct Page {
     const std::byte *keys, *next_keys;
@@ -39,11 +56,7 @@ struct Attention {
   };
 
   BITLATHE_INLINE static Range seen_by(const Queries& queries, int64_t query, const Page& page) {
-    const int64_t end = queries.position + query / queries.heads + 1 - page.position;
-    const auto clamp = [](int64_t at) {
-      return at < 0 ? 0 : at > kPagePositions ? kPagePositions : at;
-    };
-    return {clamp(end - queries.window), clamp(end)};
+    return seen_among(queries, query, page.position, kPagePositions);
   }
 
   // Adds a[r][i] * b[i][:] to sums[r][:] for each i. It prefetches as much as it reads, in order,
@@ -66,11 +79,7 @@ struct Attention {
   // Turns one query's scores into weights, and returns the factor for its earlier sums.
   BITLATHE_INLINE static float weigh(float* scores, Range seen, const uint8_t* mask,
                                      Partial& partial) {
-    for (int64_t i = 0; i < seen.begin; ++i) scores[i] = kHidden;
-    for (int64_t i = seen.end; i < kPagePositions; ++i) scores[i] = kHidden;
-    for (int64_t i = seen.begin; mask && i < seen.end; ++i) {
-      if (!mask[i]) scores[i] = kHidden;
-    }
+    hide(scores, {0, kPagePositions}, seen, mask);
     Floats top = Floats{} + partial.peak, total{};
     for (int i = 0; i < kPagePositions; i += Isa::kLanes) {
       top = Larger{}(load<Floats>(scores + i), top);

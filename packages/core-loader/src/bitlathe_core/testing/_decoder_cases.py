@@ -217,6 +217,7 @@ class AttentionCase(DecodeCase):
             seen = oracle.attention(turned[:, :heads], keys, values, dim**-0.5, self.window, mask)
             inputs.append(x.reshape(tokens, -1))
             expected.append(seen.reshape(tokens, -1))
+            old[:, : max(0, past + 1 - self.window) if self.window else 0] = np.nan
             pages = [to_torch(page, kept, device) for page in _pages(old, len(mask), shape)]
             given = to_torch(mask, torch.bool, device) if self.padded else None
             step.sequences.append(ops.Sequence(tokens, past, pages, given))

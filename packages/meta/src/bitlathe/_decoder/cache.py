@@ -181,8 +181,6 @@ def _copy_in(layers: list[Any], plan: ModelPlan, batch: int) -> Contents:
     reserve([(row, 0, length) for row in contents.rows])
     for index, (layer, first) in enumerate(zip(layers, contents.firsts, strict=True)):
         for row, keys, values in zip(contents.rows, layer.keys, layer.values, strict=True):
-            # A kernel may weigh what precedes its window by zero, which would keep a stray NaN.
-            row.clear_before(index, first)
             row.write(index, first, keys, values)
     return contents
 

@@ -54,12 +54,6 @@ class Pages:
             held[0].copy_(keys[:, span])
             held[1].copy_(values[:, span])
 
-    def clear_before(self, layer: int, position: int) -> None:
-        """Zeroes the earlier positions of its page."""
-        for held, _ in self._spans(layer, position - position % PAGE, position):
-            for states in held:
-                states.zero_()
-
     def _spans(self, layer: int, start: int, end: int) -> list[tuple[list[Tensor], slice]]:
         """Each page's keys and values between two positions, and their place counted from start."""
         spans = []
