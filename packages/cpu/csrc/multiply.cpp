@@ -124,15 +124,23 @@ class Tasks {
       const int64_t width = std::min(step, end - first);
       for (int64_t at = 0; at < product_.weight.layout->padded_k; at += plan_->tile_inputs) {
         for (int64_t i = 0; i < width; i += panels()) {
-          multiply_tile(row, rows, first + i, 1, at, values + i * kPanelOutputs, i / panels());
+          multiply_tile(row, rows, first + i, 1, at, values + i * kPanelOutputs,
+                        next_spans_at(at, i / panels()));
         }
       }
       finish(row, first, width, {values, sums_stride(), rows});
     }
   }
 
+  // Each of the tiles abreast prefetches its share of the activations that all of them take next.
+  int64_t next_spans_at(int64_t at, int64_t turn) const {
+    const int64_t k = product_.weight.layout->padded_k,
+                  inputs = std::min(plan_->tile_inputs, k - at);
+    return (at + inputs + turn * inputs / abreast()) % k / method_->span * method_->span_bytes;
+  }
+
   void multiply_tile(int64_t first_row, int64_t rows, int64_t panel, int64_t panel_stride,
-                     int64_t at, float* sums, int64_t turn = 0) const {
+                     int64_t at, float* sums, int64_t next_at = 0) const {
     const Method& method = *method_;
     const Plan& plan = *plan_;
     alignas(kLineBytes) std::byte unpacked[kMaxTileBytes];
@@ -150,9 +158,6 @@ class Tasks {
     const int64_t ahead =
         is_alone ? kPrefetchBytes / std::min(method.panels, 2) : loop_lines * bytes_per_line;
     const int64_t spans_at = at / method.span * method.span_bytes;
-    const int64_t next =
-        (at + tile.inputs + turn * tile.inputs / abreast()) % tile.layout->padded_k;
-    const int64_t next_at = next / method.span * method.span_bytes;
     int line = 0;
     for (int64_t row = 0; row < rows; row += plan.band_rows, line += band_lines) {
       const int count = static_cast<int>(std::min(plan.band_rows, rows - row));
