@@ -1,5 +1,6 @@
 #include "pack.h"
 
+#include <bit>
 #include <cstring>
 
 #ifdef __linux__
@@ -45,22 +46,47 @@ struct Rows {
   int64_t count, bytes;
 };
 
+// Swaps the bits of `mask` with those that lie `shift` above them.
+uint32_t swap_bits(uint32_t word, uint32_t mask, int shift) {
+  const uint32_t changed = (word ^ word >> shift) & mask;
+  return word ^ changed ^ changed << shift;
+}
+
+// One output's share of a block, from stored words to lines that start as zero. At 4 and 8 bits a
+// line has the same codes as a word, which saves most of the work of loading a usual model.
+template <int Bits>
+void to_lines(const uint32_t* words, uint32_t* lines) {
+  if constexpr (Bits == 8) {
+    unroll<Bits>([&](auto i) { lines[i] = words[i]; });
+  } else if constexpr (Bits == 4) {
+    unroll<Bits>(
+        [&](auto i) { lines[i] = swap_bits(swap_bits(words[i], 0xff00, 8), 0xf000f0, 4); });
+  } else {
+    unroll<kBlockSteps>(
+        [&](auto step) { write_step<Bits, step>(StoredStep<Bits, step>::get(words), lines); });
+  }
+}
+
 // The loops over a block's outputs are there for the compiler to vectorize.
 template <int Bits>
 [[gnu::flatten]] void pack_codes(Rows rows, std::byte* panel) {
   for (int64_t at = 0; at < rows.bytes; at += 4 * Bits, panel += Bits * kLineBytes) {
-    uint32_t block[Bits][kPanelOutputs] = {};
-    for (int row = 0; row < rows.count; ++row) {
-      uint32_t words[Bits] = {};
-      copy<4 * Bits>(words, rows.first + row * rows.bytes + at, rows.bytes - at);
-      unroll<Bits>([&](auto i) { block[i][row] = words[i]; });
+    constexpr int kWords = std::bit_ceil(unsigned{Bits});  // a stride that shuffles can gather
+    uint32_t words[kPanelOutputs][kWords], block[Bits][kPanelOutputs];
+    if (rows.count == kPanelOutputs && at + 4 * kWords <= rows.bytes) {
+      unroll<kPanelOutputs>([&](auto row) {
+        std::memcpy(words[row], rows.first + row * rows.bytes + at, 4 * kWords);
+      });
+    } else {
+      std::memset(words, 0, sizeof words);
+      for (int row = 0; row < rows.count; ++row) {
+        copy<4 * Bits>(words[row], rows.first + row * rows.bytes + at, rows.bytes - at);
+      }
     }
 #pragma GCC unroll 1
     for (int row = 0; row < kPanelOutputs; ++row) {
-      uint32_t words[Bits], lines[Bits] = {};
-      unroll<Bits>([&](auto i) { words[i] = block[i][row]; });
-      unroll<kBlockSteps>(
-          [&](auto step) { write_step<Bits, step>(StoredStep<Bits, step>::get(words), lines); });
+      uint32_t lines[Bits] = {};
+      to_lines<Bits>(words[row], lines);
       unroll<Bits>([&](auto i) { block[i][row] = lines[i]; });
     }
     std::memcpy(panel, block, sizeof block);
