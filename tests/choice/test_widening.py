@@ -25,7 +25,7 @@ def test_it_runs_the_same_values_and_the_weight_saves_as_it_came(site, kind):
     tensors, expected = encoded_tensors(kind, (9, 200))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        weight = from_tensors("w", Header.read("w", tensors["w"]), tensors, tensors.get)
+        weight = from_tensors("w", Header.read("w", tensors["w"]), tensors)
     is_exact = kind != "quantiles"
     assert ["relative error of 0." in str(it.message) for it in caught] == [True] * (not is_exact)
 
@@ -45,6 +45,6 @@ def test_a_backend_gets_what_it_declares_and_no_more(site):
     site.install("tables", "format_additions = ('table',)")
     for kind, additions in (("fp4", {"table"}), ("two-level table", set())):
         tensors, expected = encoded_tensors(kind, (9, 200))
-        weight = from_tensors("w", Header.read("w", tensors["w"]), tensors, tensors.get)
+        weight = from_tensors("w", Header.read("w", tensors["w"]), tensors)
         assert error(bitlathe.linear(torch.eye(200), weight), expected.T) < 1e-5
         assert site.backend("tables").ran[-1].weight.encoding.additions == additions

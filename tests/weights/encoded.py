@@ -54,7 +54,7 @@ def encoded_tensors(kind, shape, name="w", group=16):
 
 def encoded_weight(kind, shape):
     tensors, values = encoded_tensors(kind, shape)
-    return from_tensors("w", Header.read("w", tensors["w"]), tensors, tensors.get), values
+    return from_tensors("w", Header.read("w", tensors["w"]), tensors), values
 
 
 def encode(model):

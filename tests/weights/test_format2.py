@@ -14,8 +14,9 @@ from weights.oracle import error, random_parts, values
 
 import bitlathe
 from bitlathe import QuantizedWeight
-from bitlathe._checkpoint.shards import Shard, cut
+from bitlathe._checkpoint.shards import Shard, cut, shard_header
 from bitlathe.nn._state import Header, from_tensors
+from bitlathe_core.format import StoredWeight
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -112,15 +113,17 @@ def test_damaged_tensors_are_refused(key, damage, message):
     tensors, _ = encoded_tensors("two-level table", (8, 128))
     tensors[key] = damage(tensors[key])
     with pytest.raises((TypeError, ValueError), match=message):
-        from_tensors("w", Header.read("w", tensors["w"]), tensors, tensors.get)
+        from_tensors("w", Header.read("w", tensors["w"]), tensors)
 
 
 @each_kind
 @pytest.mark.parametrize("shard", [Shard(0, 3, 9), Shard(1, 128, 200), Shard(1, 48, 144)])
 def test_a_shard_keeps_its_values(kind, shard):
     tensors, expected = encoded_tensors(kind, (9, 200), group=32)
-    header, parts = cut("w", Header.read("w", tensors["w"]), tensors, shard)
-    weight = from_tensors("w", header, parts, parts.get)
+    header = Header.read("w", tensors["w"])
+    stored = StoredWeight(*(tensors[f"w.{part}"] for part in StoredWeight._fields))
+    part = cut("w", header, stored, None, shard)
+    weight = shard_header("w", header, shard).weight("w", part, None)
     assert (
         error(values(weight), expected.narrow(shard.dim, shard.start, shard.stop - shard.start))
         < 1e-7

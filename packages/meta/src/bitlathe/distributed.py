@@ -18,7 +18,7 @@ from bitlathe._formats.opening import open_checkpoint
 from bitlathe._models.loading import check_arguments, fill
 from bitlathe.nn._layers import Linear
 from bitlathe.nn._slots import slots
-from bitlathe.nn._state import Header, from_tensors, to_tensors
+from bitlathe.nn._state import Header
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe.nn._tensor.writes import replace_in_place
 
@@ -105,9 +105,9 @@ class _Style(ParallelStyle):
         if weight.is_meta:
             part = headers[rank].on_meta()
         else:
-            header, tensors = cut(name, Header.of(weight), to_tensors(name, weight), shard)
-            part = from_tensors(name, header, tensors, tensors.__getitem__)
-            part = part.to(device_mesh.device_type)
+            stored, perm = weight.quantized._stored(), weight.quantized.perm
+            stored = cut(name, Header.of(weight), stored, perm, shard)
+            part = headers[rank].weight(name, stored, perm).to(device_mesh.device_type)
         module.weight = weight._like(part)._as_parameter()
         if module.bias is not None:
             bias = module.bias if self._dim else module.bias[shard.start : shard.stop]

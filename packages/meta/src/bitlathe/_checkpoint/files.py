@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import threading
 import weakref
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,8 +63,14 @@ class OpenFile:
         self._read_into(start, data := bytearray(count))
         return data
 
-    def tensor(self, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device="cpu")
+    def tensor(
+        self, start: int, shape: tuple[int, ...], dtype: torch.dtype, *, scratch: bool = False
+    ) -> Tensor:
+        """Freed `scratch` serves the next read. glibc does not reuse torch's aligned blocks."""
+        if scratch and (size := math.prod(shape) * dtype.itemsize):
+            values = torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+        else:
+            values = torch.empty(shape, dtype=dtype, device="cpu")
         if values.numel():
             self._read_into(start, values.view(-1).view(torch.uint8).numpy(force=True))
         return values

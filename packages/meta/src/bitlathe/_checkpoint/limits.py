@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +25,19 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def check_limits(path: Path, config: dict[str, Any]) -> None:
-    level, total = list(config.items()), 0
-    for _ in range(MAX_DEPTH):
-        total += sum(len(value) for _, value in level if isinstance(value, dict | list))
-        if total + len(config) > MAX_VALUES:
+    for count, (key, value, depth) in enumerate(walk(config), 1):
+        if count > MAX_VALUES:
             raise CheckpointError(f"{path} has more values than the limit of {MAX_VALUES:,}")
-        inner: list[tuple[str, Any]] = []
-        for key, value in level:
-            if isinstance(value, dict):
-                inner += value.items()
-            elif isinstance(value, list):
-                inner += ((key, item) for item in value)
-            elif isinstance(value, int | float):
-                for pattern, limit in _COUNTS.items():
-                    if value > limit and pattern.search(key):
-                        raise CheckpointError(
-                            f"{path} has {key} {value}, over the limit of {limit:,}"
-                        )
-        level = inner
-    if level:
-        raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+        if depth > MAX_DEPTH:
+            raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+        for pattern, limit in _COUNTS.items() if isinstance(value, int | float) else ():
+            if value > limit and pattern.search(key):
+                raise CheckpointError(f"{path} has {key} {value}, over the limit of {limit:,}")
+
+
+def walk(owner: Any, key: str = "", depth: int = 1) -> Iterator[tuple[str, Any, int]]:
+    """Every key, value and depth within a config. The items of a list have the list's key."""
+    for name, value in owner.items() if isinstance(owner, dict) else ((key, it) for it in owner):
+        yield name, value, depth
+        if isinstance(value, dict | list):
+            yield from walk(value, name, depth + 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.nn._state import Header
-from bitlathe_core.format import join_levels, pack_codes, split_levels, unpack_codes
+from bitlathe_core.format import StoredWeight, join_levels, pack_codes, split_levels, unpack_codes
 
 
 class Shard(NamedTuple):
@@ -42,39 +42,38 @@ def shard_header(name: str, header: Header, shard: Shard) -> Header:
 
 
 def cut(
-    name: str, header: Header, tensors: dict[str, Tensor], shard: Shard
-) -> tuple[Header, dict[str, Tensor]]:
-    """The shard's header and tensors. Values outside it are not touched."""
-    codes, scales, offsets, perm = (name + s for s in (".codes", ".scales", ".offsets", ".perm"))
-    info, part = header.info(tensors[scales]), shard_header(name, header, shard)
-    for key, (_, width) in zip((codes, scales, offsets), info.stored_rows, strict=True):
-        if tensors[key].shape != (info.n, width):
+    name: str, header: Header, stored: StoredWeight, perm: Tensor | None, shard: Shard
+) -> StoredWeight:
+    """The tensors for `shard_header`. Values outside the shard are not touched."""
+    info = header.info(stored.scales)
+    for key, tensor, (_, width) in zip(stored._fields, stored, info.stored_rows, strict=True):
+        if tensor.shape != (info.n, width):
             raise ValueError(
-                f"{key} must have shape [{info.n}, {width}], got {list(tensors[key].shape)}"
+                f"{name}.{key} must have shape [{info.n}, {width}], got {list(tensor.shape)}"
             )
     dim, start, stop = shard
     if dim == 0:
-        return part, tensors | {key: tensors[key][start:stop] for key in (codes, scales, offsets)}
-    if perm in tensors:
+        return StoredWeight(*(tensor[start:stop] for tensor in stored))
+    if perm is not None:
         raise ValueError(f"{name} has its inputs permuted, so it can be sharded only column-wise")
     first = start - start % 8  # every eighth code starts a byte
-    packed = tensors[codes][:, first * info.bits // 8 : -(-stop * info.bits // 8)]
+    packed = stored.codes[:, first * info.bits // 8 : -(-stop * info.bits // 8)]
     if start % 8 or stop % 8:
         unpacked = unpack_codes(packed, info.bits, stop - first)
         packed = pack_codes(unpacked[:, start - first :], info.bits)
-    own = part.info()
+    own = shard_header(name, header, shard).info()
 
-    def factors(stored: Tensor) -> Tensor:
+    def factors(values: Tensor) -> Tensor:
         def every(whole: int, step: int) -> Tensor:
-            return torch.arange(start, stop, step, device=stored.device) // whole
+            return torch.arange(start, stop, step, device=values.device) // whole
 
-        if not stored.shape[1]:
-            return stored
+        if not values.shape[1]:
+            return values
         groups = every(info.group_length, own.group_length)
         if not info.blocks:
-            return stored[:, groups]
-        multiples, shared = split_levels(stored, info)
+            return values[:, groups]
+        multiples, shared = split_levels(values, info)
         blocks = every(*(it.group_length * it.encoding.block_groups for it in (info, own)))
         return join_levels(multiples[:, groups], shared[:, blocks])
 
-    return part, {codes: packed} | {key: factors(tensors[key]) for key in (scales, offsets)}
+    return StoredWeight(packed, factors(stored.scales), factors(stored.offsets))

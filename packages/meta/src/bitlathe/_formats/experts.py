@@ -19,7 +19,7 @@ _ONE_BY_ONE = ("{index}.{part}_proj", "{part}_projs.{index}", "{part}_proj.{inde
 def with_fused_experts(entries: Mapping[str, Entry], model: nn.Module) -> dict[str, Entry]:
     fused = dict(entries)
     for key, tensor in model.named_parameters():
-        match = re.fullmatch(r"(.*)\.(gate_up|down)_proj(_bias)?", key)
+        match = re.fullmatch(r"(.*)\.(gate_up|up|down)_proj(_bias)?", key)
         if not match or key in fused:
             continue
         module, part, bias = match.groups("")
@@ -42,12 +42,10 @@ def _take(entries: dict[str, Entry], module: str, part: str, bias: str, count: i
     attribute = "bias" if bias else "weight"
     for pattern in _ONE_BY_ONE:
         names = [f"{module}.{pattern.format(index=i, part=part)}.{attribute}" for i in range(count)]
-        present = [each for each in names if each in entries]
-        if present and present != names:
-            missing = next(each for each in names if each not in entries)
-            raise CheckpointError(
-                f"{entries[present[0]].file} has {present[0]}, but lacks {missing}"
-            )
-        if present:
+        present = [each in entries for each in names]
+        if all(present):
             return stack(name, [entries.pop(each) for each in names])
+        if any(present):
+            file = entries[names[present.index(True)]].file
+            raise CheckpointError(f"{file} lacks expert {present.index(False)} of {name}")
     return None

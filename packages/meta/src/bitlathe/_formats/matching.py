@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe._base.extras import is_pretrained
-from bitlathe._checkpoint.files import METHOD
 from bitlathe._checkpoint.shards import Shard, cut, shard_header
 from bitlathe._formats.entry import Checkpoint, Entry
 from bitlathe._formats.experts import with_fused_experts
 from bitlathe._weight.weight import QuantizedWeight
 from bitlathe.nn._slots import is_transposed, slots
-from bitlathe.nn._state import SUFFIXES, Header, from_tensors
+from bitlathe.nn._state import Header
 from bitlathe.nn._tensor import DTYPES
 from bitlathe_core.errors import CheckpointError
+from bitlathe_core.format import StoredWeight
 
 # Buffers that older releases of transformers saved.
 _OBSOLETE = (
@@ -52,9 +52,9 @@ class Match:
 
             self._ignored += ignored_patterns(model)
             self._optional.update(unsaved_keys(model))
-            is_native = checkpoint.format in (METHOD, "gguf")
+            is_native = checkpoint.is_ours or checkpoint.format == "gguf"
             if not (is_native and self.entries.keys() <= self.state.keys()):
-                self.entries = renamed(self.entries, model, fuse=checkpoint.format != METHOD)
+                self.entries = renamed(self.entries, model, experts=not checkpoint.is_ours)
         self.is_renamed = self.entries is not checkpoint.entries
         parameters = {slot.key: slot for slot in slots(model)}
         if not checkpoint.is_ours:
@@ -176,21 +176,19 @@ class Match:
         self, name: str, device: torch.device, shard: Shard | None = None
     ) -> QuantizedWeight:
         entry, header = self.entries[name], self.headers[name]
-        self._untrimmed += math.prod(header.shape)
+        self._untrimmed += 0 if entry.header else math.prod(header.shape)  # ours leave no holes
         if self._untrimmed >= _TRIM_EVERY:
             self._untrimmed = 0
             _trim_heap()
         with self._reading(name):
             if entry.header and shard and shard.dim == 0:  # only its own rows are read
                 stored, perm, _ = entry.read(range(shard.start, shard.stop))
-                header, shard = shard_header(name, header, shard), None
             else:
                 stored, perm, self._errors[name] = entry.read()
-            parts = zip(SUFFIXES, (*stored, perm), strict=True)
-            tensors = {name + suffix: part for suffix, part in parts if part is not None}
-            if shard is not None:
-                header, tensors = cut(name, header, tensors, shard)
-            return from_tensors(name, header, tensors, lambda key: tensors[key].to(device))
+                stored = cut(name, header, stored, perm, shard) if shard else stored
+            header = shard_header(name, header, shard) if shard else header
+            stored = StoredWeight(*(part.to(device) for part in stored))
+            return header.weight(name, stored, None if perm is None else perm.to(device))
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:

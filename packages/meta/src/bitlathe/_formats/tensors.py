@@ -6,6 +6,7 @@ reads whole tensors at 1 GB/s, and opens only UTF-8 paths, so the table is read 
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -50,12 +51,12 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
-    def read(self, rows: range | None = None) -> Tensor:
-        dtype = DTYPES[self.dtype]
-        if rows is None or not self.shape or rows.stop > self.shape[0]:
-            return self.data.tensor(self.start, self.shape, dtype)
-        skipped = rows.start * math.prod(self.shape[1:]) * dtype.itemsize
-        return self.data.tensor(self.start + skipped, (len(rows), *self.shape[1:]), dtype)
+    def read(self, rows: range | None = None, *, scratch: bool = True) -> Tensor:
+        start, shape, dtype = self.start, self.shape, DTYPES[self.dtype]
+        if rows is not None and shape and rows.stop <= shape[0]:
+            start += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = len(rows), *shape[1:]
+        return self.data.tensor(start, shape, dtype, scratch=scratch)
 
     def contradiction(self, expected: str) -> CheckpointError:
         return CheckpointError(
@@ -137,7 +138,6 @@ class Tensors:
         for name, stored in self.left.items():
             if name in entries:
                 raise CheckpointError(f"{stored.file} has {name} both as floats and quantized")
-            entries[name] = Entry(
-                stored.file, stored.shape, stored.read, None, stored.dtype in FLOATS
-            )
+            read = functools.partial(stored.read, scratch=False)
+            entries[name] = Entry(stored.file, stored.shape, read, None, stored.dtype in FLOATS)
         return entries

@@ -101,7 +101,7 @@ def _loaded(
             header = Header.read(key, value)
         if missing:
             raise ValueError(f"{key} cannot be loaded without {', '.join(missing)}")
-        weight = from_tensors(key, header, state, state.__getitem__)
+        weight = from_tensors(key, header, state)
     if header._replace(dtype=0, encoding=PLAIN) != Header.of(old)._replace(dtype=0, encoding=PLAIN):
         raise ValueError(
             f"{key} does not match: the checkpoint has shape {list(header.shape)}, "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bitlathe._weight.weight import QuantizedWeight
-from bitlathe.nn._state import Header, from_tensors
+from bitlathe.nn._state import SUFFIXES, Header, from_tensors
 from bitlathe.nn._tensor import QuantizedTensor
 
 
@@ -30,8 +30,8 @@ class _Weights(Mapping[str, Tensor]):
             return old._like(self.sources[name]())
         if not _has(self.stored, name + ".codes"):
             return self.stored[name]
-        perm = [name + ".perm"] if _has(self.stored, name + ".perm") else []
-        return old._like(from_tensors(name, Header.of(old), perm, self.stored.__getitem__))
+        parts = {name + s: self.stored[name + s] for s in SUFFIXES if _has(self.stored, name + s)}
+        return old._like(from_tensors(name, Header.of(old), parts))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.stored)

@@ -7,7 +7,7 @@ shape that cannot be the weight's and raises, instead of leaving the weight rand
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -115,6 +115,15 @@ class Header(NamedTuple):
         dtype = dtype or DTYPES[self.dtype]
         return QuantizedTensor._wrap(weight, dtype, transposed=bool(self.transposed), exact=exact)
 
+    def weight(self, name: str, stored: StoredWeight, perm: Tensor | None) -> QuantizedWeight:
+        """The checked weight of these tensors. It keeps none of their memory."""
+        if stored.codes.shape[:-2] != self.leading:
+            raise ValueError(
+                f"{name}: codes of shape {list(stored.codes.shape)} do not fit a weight of shape "
+                f"{list(self.shape)}"
+            )
+        return QuantizedWeight._from_stored(name, stored, self.info(stored.scales), perm)
+
     def on_meta(self) -> QuantizedWeight:
         return blank_weight(self.info(), self.leading, torch.device("meta"))
 
@@ -127,15 +136,6 @@ def to_tensors(name: str, tensor: QuantizedTensor) -> dict[str, Tensor]:
     return {name: header} | {name + suffix: part for suffix, part in values if part is not None}
 
 
-def from_tensors(
-    name: str, header: Header, names: Container[str], read: Callable[[str], Tensor]
-) -> QuantizedWeight:
-    """The checked weight whose tensors `read` gives. It keeps none of their memory."""
-    stored = StoredWeight(*(read(name + suffix) for suffix in REQUIRED))
-    if stored.codes.shape[:-2] != header.leading:
-        raise ValueError(
-            f"{name}: codes of shape {list(stored.codes.shape)} do not fit a weight of shape "
-            f"{list(header.shape)}"
-        )
-    perm = read(name + ".perm") if name + ".perm" in names else None
-    return QuantizedWeight._from_stored(name, stored, header.info(stored.scales), perm)
+def from_tensors(name: str, header: Header, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
+    stored = StoredWeight(*(tensors[name + suffix] for suffix in REQUIRED))
+    return header.weight(name, stored, tensors.get(name + ".perm"))
