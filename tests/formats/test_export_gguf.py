@@ -76,6 +76,14 @@ def test_each_type_holds_the_weights_exactly(kind, tmp_path):
     assert gguf.LlamaFileType(keys_of(path)["general.file_type"]).name.startswith(f"MOSTLY_{kind}")
 
 
+def test_our_folder_remembers_its_mix_of_types(tmp_path):
+    model = float_model(hidden_size=256, intermediate_size=256, vocab_size=64)
+    bitlathe.quantize(model, format="gguf", gguf_type="Q3_K_L")
+    bitlathe.save(model, tmp_path / "ours")
+    path = saved(bitlathe.load(tmp_path / "ours"), tmp_path)
+    assert keys_of(path)["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q3_K_L
+
+
 @pytest.mark.parametrize(("bits", "kind"), [(2, "Q4_1"), (4, "Q4_1"), (5, "Q5_1")])
 def test_our_own_weights_are_widened(bits, kind, tmp_path):
     model = float_model().bfloat16()

@@ -165,12 +165,14 @@ def _write_config(
             folder / CONFIG, content | {"quantization_config": describe(state, None) | extras}
         )
         return
-    from bitlathe.transformers._marks import usual_kind
+    from bitlathe.transformers._marks import asked_settings
 
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
-    config.quantization_config = describe(state, usual_kind(model)) | extras
+    asked = asked_settings(model)
+    usual = (asked["bits"], asked["group_size"]) if asked else None
+    config.quantization_config = asked | describe(state, usual) | extras
     config.save_pretrained(folder)
 
 

@@ -33,10 +33,10 @@ class _Footprint:
         return model
 
 
-def usual_kind(model: Any) -> tuple[int, int | None] | None:
-    """The bits and group size that a model was quantized with, if it remembers them."""
+def asked_settings(model: Any) -> dict[str, Any]:
+    """Those that a model was quantized with, if it remembers them."""
     config = getattr(model.config, "quantization_config", None)
-    return (config.bits, config.group_size) if isinstance(config, BitlatheConfig) else None
+    return config.to_dict() if isinstance(config, BitlatheConfig) else {}
 
 
 def finish_marking(model: Any) -> None:
