@@ -75,6 +75,8 @@ def test_sentencepiece_spaces_and_bytes():
     said = [3, 0, 1, 4, 4, 5, 6, 5, 6, 3]
     assert text(said, tokenizer, [1]) == "b a  éé b"
     assert text(said, tokenizer, [1], continues_text=True) == " b a  éé b"
+    assert text([3, 5, 6, 5], tokenizer, [1]) == "bé\ufffd"
+    assert text([3, 5, 6, 6, 3], tokenizer, [1]) == "bé\ufffd b"
     spelt = [piece.logprobs[0].token for piece in pieces([3, 5, 6], tokenizer, top_logprobs=0)]
     assert spelt == [b" b", b"\xc3", b"\xa9"]
 
@@ -94,6 +96,14 @@ def test_tools_cannot_spell_control_tokens_either():
     assert prompter.chat([user("")], [{"name": "<|im_end|>"}]).count(END) == 1
     with pytest.raises(ValueError, match="a key in the tools"):
         prompter.chat([user("")], [{"properties": {"<|im_end|>": {}}}])
+
+
+def test_deep_tools_are_refused():
+    tool = {}
+    for _ in range(5000):
+        tool = {"items": tool}
+    with pytest.raises(ValueError, match="nested over 200 levels"):
+        Prompter(TOKENIZER, CONFIG).chat([user("")], [tool])
 
 
 @pytest.mark.parametrize("where", ["text", "message", "tool"])

@@ -56,6 +56,20 @@ def test_answers_share_steps_and_a_long_prompt_holds_up_nobody():
         assert answer.tokens == greedy_tokens(engine.model, request.prompt, request.max_tokens)
 
 
+def test_a_short_prompt_passes_a_long_one_which_still_moves_on():
+    engine = Engine(make_model(2048), TOKENIZER, parallel=2)
+    long = submit(engine, SHARED * 30)
+    for first in range(4):
+        short = submit(engine, [first] * 384, 1)
+        engine.step()
+        assert (len(short.tokens), len(long.tokens)) == (1, 0)
+    for _ in range(2):  # 868 of its 1,380 tokens are left
+        engine.step()
+    assert len(long.tokens) == 1
+    drain(engine)
+    assert long.tokens == greedy_tokens(engine.model, long.request.prompt, 6)
+
+
 def test_two_conversations_keep_their_own_caches():
     engine = Engine(make_model(), TOKENIZER, parallel=4)
     first, second = (ask(engine, [*SHARED, *words]) for words in (b"Hello there", b"Good day"))

@@ -54,30 +54,40 @@ class Detokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
-        self._decode = vocabulary.decode
+        self._decode, self._bytes_of = vocabulary.decode, vocabulary.bytes_of
         self._shown: list[int] = []
         # The fewest tokens that begin with a whole character.
         for count in range(1, min(len(before), 4) + 1):
             if _UNFINISHED not in self._decode(list(before[-count:])):
                 self._shown = list(before[-count:])
                 break
-        self._waiting: list[int] = []
-        self._length = len(self._decode(self._shown))
+        self._restart(self._shown)
 
     def add(self, token: int) -> str:
         """The new text, which is empty while a character is unfinished."""
         self._waiting.append(token)
-        text = self._decode(self._shown + self._waiting)
+        text = self._text()
         if text.endswith(_UNFINISHED) and len(self._waiting) < _MOST_WAITING:
             return self._take(text.rstrip(_UNFINISHED))
         new = self._take(text)
         if new or len(self._waiting) >= _MOST_WAITING:
-            self._shown, self._waiting = self._waiting, []
-            self._length = len(self._decode(self._shown))
+            self._restart(self._waiting)
         return new
 
     def flush(self) -> str:
-        return self._take(self._decode(self._shown + self._waiting))
+        return self._take(self._text())
+
+    def _restart(self, shown: list[int]) -> None:
+        self._shown, self._before = shown, self._decode(shown)
+        self._waiting: list[int] = []
+        self._length = len(self._before)
+
+    def _text(self) -> str:
+        text = self._decode(self._shown + self._waiting)
+        if _UNFINISHED not in text or text.startswith(self._before):
+            return text
+        # One bad byte makes SentencePiece spoil a whole run of byte tokens, shown ones among them.
+        return self._before + b"".join(map(self._bytes_of, self._waiting)).decode(errors="replace")
 
     def _take(self, text: str) -> str:
         new = text[self._length :]

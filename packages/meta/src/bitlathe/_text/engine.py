@@ -84,17 +84,27 @@ class Engine:
             else:
                 answer.listener(piece)
 
-    def _advance(self) -> dict[Answer, Piece | Exception]:
-        is_answering = any(answer.tokens for answer in self._caches)
-        budget = _PROMPT_TOKENS_BESIDE_ANSWERS if is_answering else _PROMPT_TOKENS_ALONE
-        inputs: dict[Answer, list[int]] = {}
-        for answer, cache in self._caches.items():
-            if answer.tokens:
-                inputs[answer] = answer.tokens[-1:]
-            elif budget:
-                done = cache.get_seq_length()
-                inputs[answer] = answer.request.prompt[done : done + budget]
+    def _inputs(self) -> dict[Answer, list[int]]:
+        """Short prompts are read first, but the oldest is sure of a quarter of each step."""
+        inputs = {answer: answer.tokens[-1:] for answer in self._caches if answer.tokens}
+        budget = _PROMPT_TOKENS_BESIDE_ANSWERS if inputs else _PROMPT_TOKENS_ALONE
+        unread = {
+            answer: answer.request.prompt[cache.get_seq_length() :]
+            for answer, cache in self._caches.items()
+            if not answer.tokens
+        }
+        oldest = next(iter(unread), None)
+        reserved = min(len(unread[oldest]), budget // 4) if oldest else 0
+        budget -= reserved
+        for answer in sorted(unread, key=lambda each: len(unread[each])):
+            budget += reserved if answer is oldest else 0
+            if budget:
+                inputs[answer] = unread[answer][:budget]
                 budget -= len(inputs[answer])
+        return inputs
+
+    def _advance(self) -> dict[Answer, Piece | Exception]:
+        inputs = self._inputs()
         if not inputs:
             return {}
         logits = advance(self.model, [self._caches[each] for each in inputs], list(inputs.values()))

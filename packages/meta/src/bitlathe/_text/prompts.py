@@ -11,6 +11,7 @@ Message = dict[str, Any]
 
 CHARACTERS_PER_TOKEN = 32
 """No real text has tokens this long on average, so a longer one is refused without tokenizing."""
+_MOST_DEPTH = 200
 _DEFAULT_CONTEXT = 32768
 _BLOCK = 1 << 15
 
@@ -129,13 +130,15 @@ def _keys(value: Any) -> Iterator[str]:
             yield from _keys(item)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     """The keys, strings and numbers of JSON."""
+    if depth > _MOST_DEPTH:
+        raise ValueError(f"the tools or their calls are nested over {_MOST_DEPTH} levels deep")
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):
         for item in value:
-            yield from _leaves(item)
+            yield from _leaves(item, depth + 1)
     elif value is not None:
         yield value
 
