@@ -264,6 +264,7 @@ def test_explain_names_the_kernel():
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_many_rows_pass_the_self_test_of_their_variant(bits):
+    torch.manual_seed(0)
     weight = bitlathe.quantize_weight(torch.randn(96, 256), bits=bits)
     x = torch.randn(200, 256)
     with bitlathe.use("cpu"):

@@ -35,12 +35,15 @@ def bind(host: str, port: int) -> socket.socket:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
         except (OSError, UnicodeError) as error:
-            raise OSError(
-                f"serve: cannot listen on {host} port {port} ({error}); give another --host or "
-                "--port"
-            ) from None
+            raise _unavailable(host, port, error) from None
         stack.pop_all()
     return listener
+
+
+def _unavailable(host: str, port: int, error: Exception) -> OSError:
+    return OSError(
+        f"serve: cannot listen on {host} port {port} ({error}); give another --host or --port"
+    )
 
 
 def run(
@@ -55,6 +58,11 @@ def run(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS + 2,
     )
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # two servers that start together can both bind the port
+        raise _unavailable(host, port, error) from None
     server = uvicorn.Server(config)
     deadline = float("inf")
 
@@ -75,8 +83,6 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
-    listener.listen(config.backlog)
-    host, port = listener.getsockname()[:2]
     with ThreadPoolExecutor(1, "bitlathe-http") as thread:
         http = thread.submit(asyncio.run, serve())
         try:
