@@ -70,6 +70,16 @@ def test_a_short_prompt_passes_a_long_one_which_still_moves_on():
     assert long.tokens == greedy_tokens(engine.model, long.request.prompt, 6)
 
 
+def test_a_prompt_that_waits_for_anothers_start_holds_up_nobody():
+    engine = Engine(make_model(2048), TOKENIZER, parallel=3)
+    alike = [submit(engine, [*SHARED * 30, last]) for last in b"ab"]
+    short = submit(engine, list(b"short"))
+    engine.step()
+    assert [len(answer.tokens) for answer in (*alike, short)] == [0, 0, 1]
+    drain(engine)
+    assert alike[1].cached_tokens == len(SHARED) * 30
+
+
 def test_two_conversations_keep_their_own_caches():
     engine = Engine(make_model(), TOKENIZER, parallel=4)
     first, second = (ask(engine, [*SHARED, *words]) for words in (b"Hello there", b"Good day"))

@@ -62,16 +62,18 @@ class Engine:
         self.waiting = deque(answer for answer in self.waiting if not answer.is_over)
         answers = list(self._caches)
         try:
-            while self.waiting and len(answers) < self._parallel:
-                answer = self.waiting.popleft()
+            for answer in list(self.waiting):
+                if len(answers) == self._parallel:
+                    break
                 answers.append(answer)
                 if self._is_unbatched:
-                    unbatched.generate(self.model, answer)
+                    unbatched.generate(self.model, self.waiting.popleft())
                     return
                 running = ((each.request.prompt, cache) for each, cache in self._caches.items())
                 if (cache := self._prefixes.take(answer.request.prompt, running)) is None:
-                    self.waiting.appendleft(answers.pop())
-                    break
+                    answers.pop()  # it waits for another's start, and keeps its place
+                    continue
+                self.waiting.remove(answer)
                 self._caches[answer] = cache
                 answer.cached_tokens = cache.get_seq_length()
             pieces = self._advance()
