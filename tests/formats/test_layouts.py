@@ -262,6 +262,10 @@ def test_gptq_experts_are_fused_in_their_order(tmp_path):
             del tensors[name]
     with pytest.raises(CheckpointError, match="lacks expert 4"):
         bitlathe.load(folder)
+    with json_in(folder / "config.json") as settings:
+        settings["num_local_experts"] = 0
+    with pytest.raises(CheckpointError, match="has shape"):
+        bitlathe.load(folder)
 
 
 @pytest.mark.parametrize(

@@ -155,10 +155,14 @@ def test_quantize_packs_the_floats_that_a_tool_left_and_keeps_its_codes():
     assert all(torch.equal(model.get_parameter(name).codes, before[name]) for name in before)
 
 
-def test_loading_onto_meta_and_under_inference_mode():
+def test_loading_onto_meta():
     assert all(p.is_meta for p in load("gptq", device="meta").parameters())
+
+
+@pytest.mark.parametrize("name", ["gguf-qwen3", "gptq"])
+def test_loading_under_inference_mode(name):
     with torch.inference_mode():
-        model = load("gguf-qwen3")
-    embeddings = torch.randn(1, 2, 64, requires_grad=True)
+        model = load(name)
+    embeddings = torch.randn(1, 2, model.config.hidden_size, requires_grad=True)
     model(inputs_embeds=embeddings).logits.sum().backward()
     assert embeddings.grad.abs().sum() > 0

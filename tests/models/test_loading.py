@@ -145,6 +145,13 @@ def test_a_bad_config_is_named_in_our_folder_and_a_float_one(command, tmp_path, 
     assert (code, "config.json" in err, message in err) == (1, True, True)
 
 
+def test_the_zeros_of_a_list_are_not_blamed(tmp_path):
+    saved(tmp_path, no_rope_layers=[0] * 8)
+    edit_json(tmp_path / "config.json", lambda config: config.update(num_key_value_heads=0))
+    with pytest.raises(CheckpointError, match=r"\); check num_key_value_heads=0$"):
+        bitlathe.load(tmp_path)
+
+
 @pytest.mark.parametrize("text", ['{"eos_token_id": ', "[]", '{"max_new_tokens": -1}', "[" * 10**5])
 def test_a_bad_generation_config_is_named(command, tmp_path, text):
     saved(ours := tmp_path / "ours")

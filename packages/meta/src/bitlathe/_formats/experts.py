@@ -43,9 +43,9 @@ def _take(entries: dict[str, Entry], module: str, part: str, bias: str, count: i
     for pattern in _ONE_BY_ONE:
         names = [f"{module}.{pattern.format(index=i, part=part)}.{attribute}" for i in range(count)]
         present = [each in entries for each in names]
-        if all(present):
-            return stack(name, [entries.pop(each) for each in names])
+        if any(present) and not all(present):
+            file, missing = entries[names[present.index(True)]].file, present.index(False)
+            raise CheckpointError(f"{file} lacks expert {missing}'s {part} projection in {module}")
         if any(present):
-            file = entries[names[present.index(True)]].file
-            raise CheckpointError(f"{file} lacks expert {present.index(False)} of {name}")
+            return stack(name, [entries.pop(each) for each in names])
     return None

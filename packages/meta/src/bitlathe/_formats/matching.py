@@ -163,7 +163,7 @@ class Match:
                 f"{self.checkpoint.location}: {len(costs)} of its tensors, such as {min(costs)}, "
                 f"{fate} ({reasons}). They take {after / 1e6:,.2f} MB instead of "
                 f"{before / 1e6:,.2f} MB{rest}",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def tensor(self, name: str, device: torch.device) -> Tensor:

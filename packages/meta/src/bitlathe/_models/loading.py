@@ -15,11 +15,9 @@ from bitlathe._checkpoint.location import Source
 from bitlathe._formats.entry import FLOAT, Checkpoint
 from bitlathe._formats.matching import Match
 from bitlathe._formats.opening import open_checkpoint
-from bitlathe._formats.settings import Settings
 from bitlathe._models.libraries import with_modules
 from bitlathe._models.quantizing import mark_quantized
 from bitlathe._models.skeleton import complete_pretrained, skeleton
-from bitlathe._quantizer.plan import QuantizeOptions
 from bitlathe.nn._slots import replacing, slots
 from bitlathe_core.errors import CheckpointError
 
@@ -48,6 +46,7 @@ def load(
     return fill("load", opened, into, device, dtype, exact)[0]
 
 
+@torch.inference_mode(False)  # the model outlives the mode
 def fill(
     operation: str,
     checkpoint: Checkpoint,
@@ -74,7 +73,7 @@ def fill(
         warnings.warn(
             f"{checkpoint.location}: a {type(model).__name__} has no place for {len(extra)} of the "
             f"tensors, such as {extra[0]}; to keep them, build the model and pass it as into=",
-            stacklevel=3,
+            stacklevel=4,
         )
     if into is None and is_pretrained(model):
         complete_pretrained(model, match)
@@ -104,24 +103,15 @@ def fill(
     with replacing(changes) as undo:
         if loaded:  # what modules save through `get_extra_state` or a hook
             model.load_state_dict(loaded, strict=False, assign=True)
-        stored = checkpoint.settings if checkpoint.is_ours else None
-        mark_quantized(model, _stored_options(stored, exact) if stored else None, undo)
+        stored = {**checkpoint.settings.values, "exact": exact} if checkpoint.is_ours else None
+        mark_quantized(model, stored, undo)
     return model, match
-
-
-def _stored_options(settings: Settings, exact: bool) -> QuantizeOptions:
-    names = settings.values.keys() & vars(QuantizeOptions()).keys() - {"exact"}
-    try:
-        return QuantizeOptions(**{name: settings.values[name] for name in names}, exact=exact)
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{settings.file} has a bad quantization_config: {error}") from error
 
 
 def _like(old: Tensor, values: Tensor) -> Tensor:
     if values is old or not isinstance(old, nn.Parameter):
         return values
-    with torch.inference_mode(False):
-        return nn.Parameter(values, old.requires_grad)
+    return nn.Parameter(values, old.requires_grad)
 
 
 def check_arguments(

@@ -106,7 +106,7 @@ def quantize(
         changes += [(slot, tensor._as_parameter()) for slot in target.slots]
         converted |= {slot.name: weight.bits for slot in target.slots}
     with replacing(changes) as undo:
-        mark_quantized(model, settings, undo)
+        mark_quantized(model, vars(settings), undo)
         report = Report(converted, plan.skipped, bytes_before, model_bytes(model), notes)
     if not converted:
         warnings.warn(f"bitlathe.quantize {report}", stacklevel=2)
@@ -125,7 +125,7 @@ def dequantize(model: nn.Module) -> None:
             unmark(model)
 
 
-def mark_quantized(model: nn.Module, settings: QuantizeOptions | None, undo: ExitStack) -> None:
+def mark_quantized(model: nn.Module, settings: Mapping[str, Any] | None, undo: ExitStack) -> None:
     """Without this, `save_pretrained` would write a folder that does not say it is quantized."""
     has_weights = any(isinstance(tensor, QuantizedTensor) for tensor in model.parameters())
     if has_weights and is_pretrained(model):

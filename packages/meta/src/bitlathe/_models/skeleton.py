@@ -17,6 +17,7 @@ from bitlathe._checkpoint.limits import walk
 from bitlathe._formats.entry import Checkpoint
 from bitlathe._formats.matching import Match
 from bitlathe._models import libraries
+from bitlathe.nn._slots import slots
 from bitlathe.nn._tensor import DTYPES
 from bitlathe_core.errors import CheckpointError
 
@@ -86,14 +87,12 @@ def complete_pretrained(model: Any, match: Match) -> None:
     from bitlathe._base.transformers_internals import BUILDING, set_initialized
 
     set_initialized(match.state[key] for key in match.sources)
-    with BUILDING, _blaming_config(match.checkpoint, type(model)), torch.inference_mode(False):
-        for prefix, module in model.named_modules():
-            for held in (module._parameters, module._buffers):
-                for name, tensor in held.items():
-                    if tensor is not None and f"{prefix}.{name}".lstrip(".") not in match.sources:
-                        zeros = torch.zeros_like(tensor, device="cpu")
-                        is_buffer = held is module._buffers
-                        held[name] = zeros if is_buffer else type(tensor)(zeros, False)
+    with BUILDING, _blaming_config(match.checkpoint, type(model)):
+        for slot in slots(model, buffers=True):
+            if slot.key not in match.sources:
+                zeros = torch.zeros_like(old := slot.tensor, device="cpu")
+                is_buffer = slot.holder is slot.module._buffers
+                slot.holder[slot.attribute] = zeros if is_buffer else type(old)(zeros, False)
         with torch.device("cpu"):
             model.initialize_weights()
     for name, source in list(model.all_tied_weights_keys.items()):
@@ -111,10 +110,12 @@ def _blaming_config(checkpoint: Checkpoint, kind: type) -> Iterator[None]:
         yield
     except Exception as error:
         culprits = (0,) if isinstance(error, ZeroDivisionError) else error.args
+        lists = {key for key, value, _ in walk(checkpoint.config) if isinstance(value, list)}
         suspects = [
             f"; check {key}={value!r}"
             for key, value, _ in walk(checkpoint.config)
-            if type(value) in (int, str) and value in culprits and not key.endswith("_id")
+            if type(value) in (int, str) and value in culprits
+            if key not in lists and not key.endswith("_id")
         ]
         raise CheckpointError(
             f"{checkpoint.config_file} does not describe a {kind.__name__} "

@@ -84,11 +84,6 @@ class Loading(internals.ConversionOps):
         model.get_submodule(path)._parameters[attribute] = placeholder
         return self.for_disk(key, tensor)
 
-    def sharing(self, key: str) -> list[str]:
-        """The keys of the parameters that transformers will tie to this one, and its own."""
-        source = self.ties.get(key, key)
-        return [source, *(name for name, other in self.ties.items() if other == source)]
-
     def finish(self, model: Any) -> None:
         if self.failure is not None:
             raise self.failure
@@ -133,9 +128,9 @@ class FromFloats(Loading):
     def for_disk(self, key: str, tensor: QuantizedTensor) -> dict[str, Tensor]:
         stored = to_tensors("", tensor)
         del stored[""]  # the header; the placeholder on meta says the same
-        return {
-            name + suffix: part for name in self.sharing(key) for suffix, part in stored.items()
-        }
+        source = self.ties.get(key, key)
+        names = [source, *(name for name, other in self.ties.items() if other == source)]
+        return {name + suffix: part for name in names for suffix, part in stored.items()}
 
 
 class FromStored(Loading):

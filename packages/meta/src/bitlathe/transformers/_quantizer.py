@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from bitlathe._checkpoint.files import METHOD
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import plain_tensors
 from bitlathe._decoder.attach import detach, unfused
-from bitlathe._quantizer.plan import QuantizeOptions
 from bitlathe.nn._slots import restoring_floats
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe.transformers._config import BitlatheConfig
@@ -118,12 +117,10 @@ class BitlatheQuantizer(HfQuantizer):
         return True
 
 
-def mark(model: Any, options: QuantizeOptions | None, undo: ExitStack) -> None:
-    if options is None:
-        config = BitlatheConfig.from_dict(describe(model.state_dict(keep_vars=True), None))
-        config._exceptions = None
-    else:
-        config = BitlatheConfig(**vars(options))
+def mark(model: Any, settings: Mapping[str, Any] | None, undo: ExitStack) -> None:
+    settings = settings or describe(model.state_dict(keep_vars=True), None)
+    config = BitlatheConfig.from_dict(settings)
+    config._exceptions = None
     for owner, names in ((model, MARKS), (model.config, ["quantization_config"])):
         for name in names:
             if name in vars(owner):

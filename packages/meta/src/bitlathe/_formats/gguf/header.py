@@ -148,18 +148,16 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[Stored]]:
     except ValueError as error:
         raise CheckpointError(f"{path} is not a GGUF file that can be read: {error}") from error
     data = -(-cursor.at // alignment) * alignment
-    neighbours = list(itertools.pairwise(sorted(tensors, key=lambda tensor: tensor.start)))
-    for first, second in neighbours:
+    for first, second in itertools.pairwise(sorted(tensors, key=lambda tensor: tensor.start)):
         gap = second.start - first.start - first.nbytes
         if first.type in _RECENT.values() and not 0 <= gap < alignment:
             raise CheckpointError(
                 f"{path}: {first.name} does not have the size of llama.cpp's {first.type.name}, so "
                 "it is damaged, or of a fork's own type; choose a file of another type"
             )
+        if gap < 0:
+            raise file.damaged(f"{first.name} overlaps {second.name}")
     for tensor in tensors:
         if tensor.start % alignment or data + tensor.start + tensor.nbytes > file.size:
             raise file.damaged(f"{tensor.name} is not aligned, or ends after the file does")
-    for first, second in neighbours:
-        if first.start + first.nbytes > second.start:
-            raise file.damaged(f"{first.name} overlaps {second.name}")
     return metadata, [tensor._replace(start=data + tensor.start) for tensor in tensors]
