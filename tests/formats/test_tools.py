@@ -162,7 +162,7 @@ def test_loading_onto_meta():
 @pytest.mark.parametrize("name", ["gguf-qwen3", "gptq"])
 def test_loading_under_inference_mode(name):
     with torch.inference_mode():
-        model = load(name)
-    embeddings = torch.randn(1, 2, model.config.hidden_size, requires_grad=True)
+        model = bitlathe.load(FIXTURES / name, dtype=torch.bfloat16)  # so that floats are cast
+    embeddings = torch.randn(1, 2, model.config.hidden_size).bfloat16().requires_grad_()
     model(inputs_embeds=embeddings).logits.sum().backward()
     assert embeddings.grad.abs().sum() > 0
