@@ -49,10 +49,10 @@ def parse_config(kind: Any, content: dict[str, Any]) -> Any:
     return kind.config_class.from_dict(kind.config_class._decode_special_floats(content))
 
 
-def build_on_meta(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
     """The model with no values, and with the dtypes that `from_pretrained` would give it."""
     with BUILDING, torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        model = kind._from_config(config, dtype=dtype, attn_implementation=None)
+        model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
