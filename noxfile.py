@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -136,6 +137,8 @@ def add_suite(suite: str) -> None:
             session.env.update(build_settings())
             install(session, requirements, vendors=VENDORS, models=True, wheels=wheels)
         else:
+            if suite == "peers" and platform.machine() == "x86_64":  # see benchmarks/README.md
+                session.env["CMAKE_ARGS"] = "-DCMAKE_CXX_FLAGS=-mno-amx-int8"
             models = suite in ("cuda", "peers")
             install(session, requirements, vendors={suite} & {*VENDORS}, models=models)
         arguments = [argument for argument in session.posargs if argument != "--on-device"]
