@@ -49,8 +49,10 @@ def parse_config(kind: Any, content: dict[str, Any]) -> Any:
     return kind.config_class.from_dict(kind.config_class._decode_special_floats(content))
 
 
-def build_on_meta(kind: Any, config: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
+def build_on_meta(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     """The model with no values, and with the dtypes that `from_pretrained` would give it."""
+    # Older releases default to sdpa for Gemma 2, which silently leaves its scores uncapped.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     with BUILDING, torch.device("meta"), initialization.meta_device_safe_creation_ops():
         model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
     for pattern, wide in model._get_dtype_plan(dtype).items():

@@ -64,10 +64,8 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
 
     config.name_or_path = str(checkpoint.origin)
     dtype = dtype or (config.dtype if config.dtype in DTYPES else torch.float32)
-    # Other tools cap Gemma 2's scores, and older releases of transformers do so only in "eager".
-    needs_cap = not checkpoint.is_ours and checkpoint.config.get("attn_logit_softcapping")
     with _blaming_config(checkpoint, kind):
-        model = build_on_meta(kind, config, dtype, "eager" if needs_cap else None)
+        model = build_on_meta(kind, config, dtype)
     saved = model.state_dict(keep_vars=True)
     size = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in saved)
     if size > MAX_COMPUTED_BYTES:
