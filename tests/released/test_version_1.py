@@ -9,6 +9,7 @@ import transformers
 from choice.helpers import python
 from docs.example_backend import assert_conforms, assert_is_chosen, install
 from models.zoo import IDS, is_quantized
+from packaging.version import Version
 from released.modules import Net
 from weights.oracle import error
 
@@ -16,6 +17,11 @@ import bitlathe
 
 FOLDER = Path(__file__).with_name("version-1")
 EXPECTED = torch.load(FOLDER / "expected.pt")
+not_older = pytest.mark.skipif(
+    Version(transformers.__version__) < Version(EXPECTED["transformers"]),
+    reason="an older transformers cannot unpickle its own newer Mixtral, quantized or not",
+)
+each_model = pytest.mark.parametrize("name", [pytest.param("mixtral", marks=not_older), "gpt2"])
 
 
 def unpickle(name):
@@ -37,11 +43,12 @@ for name in ("decomposed", "exported"):
     python("-c", script, FOLDER, IDS.tolist())
 
 
-def test_a_pickle_opens_with_no_import_of_ours():
+@each_model
+def test_a_pickle_opens_with_no_import_of_ours(name):
     script = (
         "import sys, torch; print(torch.load(sys.argv[1], weights_only=False).config.model_type)"
     )
-    assert python("-c", script, FOLDER / "mixtral.pt").stdout == "mixtral\n"
+    assert python("-c", script, FOLDER / f"{name}.pt").stdout == f"{name}\n"
 
 
 def test_a_layer():
@@ -56,7 +63,7 @@ def test_a_layer_opens_with_weights_only_once_its_class_is_allowed():
     assert error(layer(EXPECTED["x"]), EXPECTED["layer"]) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt2"])
+@each_model
 def test_a_transformers_model(name, tmp_path):
     model = unpickle(name)
     # Another release of transformers may want attributes that its own pickled modules lack.
