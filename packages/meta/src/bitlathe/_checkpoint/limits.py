@@ -25,7 +25,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def check_limits(path: Path, config: dict[str, Any]) -> None:
-    for count, (key, value, depth) in enumerate(walk(config), 1):
+    for count, (key, value, depth) in enumerate(_walk(config), 1):
         if count > MAX_VALUES:
             raise CheckpointError(f"{path} has more values than the limit of {MAX_VALUES:,}")
         if depth > MAX_DEPTH:
@@ -35,9 +35,9 @@ def check_limits(path: Path, config: dict[str, Any]) -> None:
                 raise CheckpointError(f"{path} has {key} {value}, over the limit of {limit:,}")
 
 
-def walk(owner: Any, key: str = "", depth: int = 1) -> Iterator[tuple[str, Any, int]]:
+def _walk(owner: Any, key: str = "", depth: int = 1) -> Iterator[tuple[str, Any, int]]:
     """Every key, value and depth within a config. The items of a list have the list's key."""
     for name, value in owner.items() if isinstance(owner, dict) else ((key, it) for it in owner):
         yield name, value, depth
         if isinstance(value, dict | list):
-            yield from walk(value, name, depth + 1)
+            yield from _walk(value, name, depth + 1)

@@ -35,6 +35,7 @@ def _weight(settings: Settings, tensors: Tensors, name: str) -> Entry:
         )
 
     def packed(rows: range | None = None) -> Packed:
-        return Packed(StoredWeight(*(part.read(rows) for part in parts)), perm and perm.read())
+        weight = StoredWeight(*(part.read(rows, scratch=True) for part in parts))
+        return Packed(weight, perm and perm.read())
 
     return Entry(stored.file, header.shape, packed, kind, header=header)

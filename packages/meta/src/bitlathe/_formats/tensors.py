@@ -6,7 +6,6 @@ reads whole tensors at 1 GB/s, and opens only UTF-8 paths, so the table is read 
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import re
@@ -51,7 +50,7 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
-    def read(self, rows: range | None = None, *, scratch: bool = True) -> Tensor:
+    def read(self, rows: range | None = None, *, scratch: bool = False) -> Tensor:
         start, shape, dtype = self.start, self.shape, DTYPES[self.dtype]
         if rows is not None and shape and rows.stop <= shape[0]:
             start += rows.start * math.prod(shape[1:]) * dtype.itemsize
@@ -138,6 +137,7 @@ class Tensors:
         for name, stored in self.left.items():
             if name in entries:
                 raise CheckpointError(f"{stored.file} has {name} both as floats and quantized")
-            read = functools.partial(stored.read, scratch=False)
-            entries[name] = Entry(stored.file, stored.shape, read, None, stored.dtype in FLOATS)
+            entries[name] = Entry(
+                stored.file, stored.shape, stored.read, None, stored.dtype in FLOATS
+            )
         return entries

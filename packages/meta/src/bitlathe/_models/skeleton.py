@@ -13,7 +13,6 @@ import torch
 
 from bitlathe._base.extras import require_transformers
 from bitlathe._checkpoint.files import GENERATION
-from bitlathe._checkpoint.limits import walk
 from bitlathe._formats.entry import Checkpoint
 from bitlathe._formats.matching import Match
 from bitlathe._models import libraries
@@ -110,14 +109,17 @@ def _blaming_config(checkpoint: Checkpoint, kind: type) -> Iterator[None]:
         yield
     except Exception as error:
         culprits = (0,) if isinstance(error, ZeroDivisionError) else error.args
-        lists = {key for key, value, _ in walk(checkpoint.config) if isinstance(value, list)}
         suspects = [
             f"; check {key}={value!r}"
-            for key, value, _ in walk(checkpoint.config)
-            if type(value) in (int, str) and value in culprits
-            if key not in lists and not key.endswith("_id")
+            for key, value in _settings(checkpoint.config)
+            if type(value) in (int, str) and value in culprits and not key.endswith("_id")
         ]
         raise CheckpointError(
             f"{checkpoint.config_file} does not describe a {kind.__name__} "
             f"({type(error).__name__}: {' '.join(str(error).split())}){''.join(suspects[:4])}"
         ) from error
+
+
+def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _settings(value) if isinstance(value, dict) else [(key, value)]

@@ -55,13 +55,13 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = ()) -> None:
         self._decode, self._bytes_of = vocabulary.decode, vocabulary.bytes_of
-        self._shown: list[int] = []
+        shown: list[int] = []
         # The fewest tokens that begin with a whole character.
         for count in range(1, min(len(before), 4) + 1):
             if _UNFINISHED not in self._decode(list(before[-count:])):
-                self._shown = list(before[-count:])
+                shown = list(before[-count:])
                 break
-        self._restart(self._shown)
+        self._restart(shown)
 
     def add(self, token: int) -> str:
         """The new text, which is empty while a character is unfinished."""
