@@ -28,6 +28,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bitlathe._data import evaluation
 from bitlathe._quantizer import budget
 from bitlathe._quantizer.calibration import statistics
 from bitlathe._quantizer.conversion import measure_targets
@@ -35,7 +36,6 @@ from bitlathe._quantizer.draft import self_sample
 from bitlathe._quantizer.gguf_types import TYPES
 from bitlathe._quantizer.plan import QuantizeOptions, make_plan
 from bitlathe._quantizer.running import Input, read_inputs
-from bitlathe._text import evaluation
 from bitlathe._weight.gptq import Gptq, Hessian
 from bitlathe._weight.grids import TWO_LEVEL, ZeroPoint
 from bitlathe._weight.rounding import (

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from bitlathe._text import tokens
-from bitlathe._text.documents import read_documents
-from bitlathe._text.tokens import spread
+from bitlathe._data import tokens
+from bitlathe._data.documents import read_documents
+from bitlathe._data.tokens import spread
 
 TEXT = "Café “one”\nand two"
 LINES = '{"id": "a", "text": "Café “one”"}\n{"id": "b", "text": "two\u2028more"}\n'

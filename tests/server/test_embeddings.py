@@ -13,9 +13,9 @@ from server.running import serving
 from text.chat_model import VOCABULARY, make_tokenizer
 
 import bitlathe
+from bitlathe._chat.embedding import embed
 from bitlathe._checkpoint.location import locate
 from bitlathe._server.pooling import read_pooling
-from bitlathe._text.embedding import embed
 
 TEXTS = ["A short one.", "A rather longer text, so that the others are padded.", "é"]
 

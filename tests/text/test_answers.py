@@ -8,10 +8,10 @@ import transformers as tf
 from text.chat_model import END, OTHER_END, START, make_model, make_tokenizer, prompt_of, user
 from tokenizers import Tokenizer, decoders, models
 
-from bitlathe._text.answers import Answer, Request
-from bitlathe._text.detokenizing import Vocabulary
-from bitlathe._text.prompts import Prompter, PromptTooLong
-from bitlathe._text.sampling import Sampling
+from bitlathe._chat.answers import Answer, Request
+from bitlathe._chat.detokenizing import Vocabulary
+from bitlathe._chat.prompts import Prompter, PromptTooLong
+from bitlathe._engine.sampling import Sampling
 
 TOKENIZER, CONFIG = make_tokenizer(), make_model().config
 
@@ -21,7 +21,7 @@ def pieces(tokens, tokenizer=TOKENIZER, prompt=(0,), **options):
     request = Request(list(prompt), len(tokens), Sampling(temperature=0), **options)
     answer, found = Answer(request, Vocabulary(tokenizer, CONFIG), None), []
     while not answer.is_over:
-        found.append(answer.choose(np.float32(np.arange(300) == tokens[len(found)])))
+        found.append(answer.read(answer.choose(np.float32(np.arange(300) == tokens[len(found)]))))
     return found
 
 

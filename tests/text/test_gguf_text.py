@@ -6,9 +6,9 @@ import torch
 from formats.helpers import FIXTURES, rewrite_gguf
 from text.chat_model import user
 
+from bitlathe._chat.engine import Engine
+from bitlathe._chat.prompts import Prompter
 from bitlathe._models.sources import ModelSource
-from bitlathe._text.engine import Engine
-from bitlathe._text.prompts import Prompter
 
 SOURCE = FIXTURES / "gguf-llama" / "model.gguf"
 BOS, EOS, A, FIRST = 1, 2, 263, 314

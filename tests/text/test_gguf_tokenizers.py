@@ -9,8 +9,8 @@ from formats.helpers import FIXTURES, rewrite_gguf
 from tokenizers import pre_tokenizers
 
 from bitlathe import CheckpointError
+from bitlathe._chat.detokenizing import Vocabulary
 from bitlathe._formats.gguf.tokenizer import read_tokenizer
-from bitlathe._text.detokenizing import Vocabulary
 
 SOURCE = FIXTURES / "gguf-llama" / "model.gguf"
 RECORDED = json.loads((SOURCE.parent / "tokens.json").read_text())

@@ -3,7 +3,7 @@ import json
 import pytest
 from text.chat_model import make_tokenizer, prompt_of, user
 
-from bitlathe._text.tool_calls import make_reader
+from bitlathe._chat.tool_calls import make_reader
 
 SCHEMA = {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]

@@ -45,7 +45,7 @@ def starting() -> Iterator[None]:
 def given_sampling(command: str, **options: Any) -> dict[str, Any]:
     """The sampling options that the user gave, checked before anything loads."""
     from bitlathe._cli.output import note
-    from bitlathe._text.sampling import Sampling
+    from bitlathe._engine.sampling import Sampling
 
     try:
         Sampling.for_model(None, **options)
@@ -68,7 +68,7 @@ def load_model(source: "ModelSource", device: "torch.device", adapter: str | Non
     import torch
 
     from bitlathe._cli.loading import load_quantized
-    from bitlathe._text.adapters import attach_adapter, read_adapter
+    from bitlathe._models.adapters import attach_adapter, read_adapter
 
     config = None if adapter is None else read_adapter(adapter)
     # Kernels on a CPU compute in float32, so narrower activations would only add conversions.

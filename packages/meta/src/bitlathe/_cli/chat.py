@@ -36,15 +36,15 @@ def chat(
 ) -> None:
     """Talk with a model. When stdin is not a terminal, each of its lines is a message."""
     with answering.starting():
+        from bitlathe._chat.answers import Request
+        from bitlathe._chat.conversation import Conversation
+        from bitlathe._chat.engine import Engine
+        from bitlathe._chat.prompts import Prompter
         from bitlathe._cli import terminal
         from bitlathe._cli.devices import real_device
         from bitlathe._cli.output import note, write
+        from bitlathe._engine.sampling import Sampling
         from bitlathe._models.sources import ModelSource
-        from bitlathe._text.answers import Request
-        from bitlathe._text.conversation import Conversation
-        from bitlathe._text.engine import Engine
-        from bitlathe._text.prompts import Prompter
-        from bitlathe._text.sampling import Sampling
 
         options = {"top_p": top_p, "top_k": top_k, "repetition_penalty": repetition_penalty}
         options = answering.given_sampling("chat", temperature=temperature, **options)

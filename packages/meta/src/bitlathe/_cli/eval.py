@@ -54,12 +54,12 @@ def evaluate(
     from bitlathe._cli.devices import real_device
     from bitlathe._cli.loading import load_float, load_quantized
     from bitlathe._cli.output import note, showing_progress
+    from bitlathe._data import evaluation
+    from bitlathe._data.documents import read_documents
     from bitlathe._models.calibrating import read_calibration, tokenize
     from bitlathe._models.converting import original_of
     from bitlathe._models.sources import ModelSource
     from bitlathe._quantizer.sampling import is_causal
-    from bitlathe._text import evaluation
-    from bitlathe._text.documents import read_documents
 
     calibrating.check_budget("eval", bits, average_bits)
     where = real_device("eval", device)

@@ -40,15 +40,15 @@ def generate(
 ) -> None:
     """Answer a prompt with a quantized model, or with a float one that is quantized as it loads."""
     with answering.starting():
+        from bitlathe._chat.answers import Request
+        from bitlathe._chat.conversation import Conversation
+        from bitlathe._chat.engine import Engine
+        from bitlathe._chat.prompts import Prompter
         from bitlathe._cli import terminal
         from bitlathe._cli.devices import real_device
         from bitlathe._cli.output import note, write
+        from bitlathe._engine.sampling import Sampling
         from bitlathe._models.sources import ModelSource
-        from bitlathe._text.answers import Request
-        from bitlathe._text.conversation import Conversation
-        from bitlathe._text.engine import Engine
-        from bitlathe._text.prompts import Prompter
-        from bitlathe._text.sampling import Sampling
 
         sampling = answering.given_sampling(
             "generate",

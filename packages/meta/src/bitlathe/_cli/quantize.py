@@ -57,10 +57,10 @@ def quantize(
     from bitlathe._cli.loading import load_float, load_quantized
     from bitlathe._cli.output import note, working
     from bitlathe._models import converting
+    from bitlathe._models.adapters import read_adapter
     from bitlathe._models.calibrating import read_calibration
     from bitlathe._models.sources import ModelSource
     from bitlathe._quantizer.sampling import is_causal
-    from bitlathe._text.adapters import read_adapter
 
     calibrating.check_budget("quantize", bits, average_bits)
     where = real_device("quantize", device)

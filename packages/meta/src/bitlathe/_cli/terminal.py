@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from bitlathe._chat.answers import Answer
 from bitlathe._cli.output import note
-from bitlathe._text.answers import Answer
 
 _PROMPT = "> "
 
@@ -33,7 +33,7 @@ def messages(longest: int, clear: Callable[[], None]) -> Iterator[str]:
 
 
 def _piped(read: Callable[[TextIO], str]) -> Iterator[str]:
-    from bitlathe._text.encodings import decode
+    from bitlathe._data.encodings import decode
 
     return iter(()) if sys.stdin is None else decode(sys.stdin.buffer, "stdin", note, read)
 

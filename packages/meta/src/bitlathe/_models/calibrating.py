@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from bitlathe._base.torch_internals import tree_leaves
+from bitlathe._data import tokens
+from bitlathe._data.documents import read_documents
 from bitlathe._models.sources import ModelSource
 from bitlathe._quantizer import duration, sampling
 from bitlathe._quantizer.plan import make_plan
-from bitlathe._text import tokens
-from bitlathe._text.documents import read_documents
 
 _WINDOW = 256
 

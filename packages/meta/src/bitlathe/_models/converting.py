@@ -11,10 +11,10 @@ from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.manifest import saved_description, weight_files
 from bitlathe._models import exporting
+from bitlathe._models.adapters import wrap_with_adapter
 from bitlathe._models.saving import write_model
 from bitlathe._models.skeleton import skeleton
 from bitlathe._models.sources import ModelSource
-from bitlathe._text.adapters import wrap_with_adapter
 
 ORIGIN = "quantized_from"
 """The entry of config.json that gives the float model's name on the Hub."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
-from bitlathe._text.answers import Logprob, Piece
-from bitlathe._text.tool_calls import ToolCallReader
+from bitlathe._chat.answers import Logprob, Piece
+from bitlathe._chat.tool_calls import ToolCallReader
 
 Json = dict[str, Any]
 

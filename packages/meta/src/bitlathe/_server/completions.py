@@ -12,15 +12,15 @@ from typing import Any
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive
 
+from bitlathe._chat import tool_calls
+from bitlathe._chat.answers import Answer, Piece, Request
+from bitlathe._chat.engine import Engine
+from bitlathe._chat.prompts import Prompter
+from bitlathe._engine.sampling import Sampling
 from bitlathe._server import schemas
 from bitlathe._server.choices import ChatChoice, Json, TextChoice
 from bitlathe._server.errors import ApiError
 from bitlathe._server.worker import Job, Worker
-from bitlathe._text import tool_calls
-from bitlathe._text.answers import Answer, Piece, Request
-from bitlathe._text.engine import Engine
-from bitlathe._text.prompts import Prompter
-from bitlathe._text.sampling import Sampling
 
 _Plan = Sequence[tuple[Request, ChatChoice | TextChoice]]
 _COMPLETION_TOKENS = 16

@@ -11,12 +11,12 @@ import torch
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive
 
+from bitlathe._chat.embedding import embed
+from bitlathe._chat.prompts import Prompter
 from bitlathe._server import schemas
 from bitlathe._server.errors import ApiError
 from bitlathe._server.pooling import Pooling
 from bitlathe._server.worker import Worker
-from bitlathe._text.embedding import embed
-from bitlathe._text.prompts import Prompter
 
 _BATCH_TOKENS = 2048
 """With padding. Other requests get a turn between batches."""

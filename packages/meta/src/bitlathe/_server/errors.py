@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from bitlathe._text.prompts import PromptTooLong
+from bitlathe._chat.prompts import PromptTooLong
 
 _LONGEST_MESSAGE = 1000
 

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from bitlathe._chat.embedding import POOLINGS, Step
 from bitlathe._checkpoint.location import Folder
-from bitlathe._text.embedding import POOLINGS, Step
 from bitlathe_core.errors import CheckpointError
 
 MODULES = "modules.json"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from bitlathe._chat.engine import Engine
+from bitlathe._chat.prompts import Prompter
 from bitlathe._checkpoint.location import locate
 from bitlathe._models.sources import ModelSource
 from bitlathe._server.app import Handler
@@ -12,8 +14,6 @@ from bitlathe._server.completions import Completions
 from bitlathe._server.embeddings import Embeddings
 from bitlathe._server.pooling import MODULES, read_pooling
 from bitlathe._server.worker import Worker
-from bitlathe._text.engine import Engine
-from bitlathe._text.prompts import Prompter
 
 
 def open_routes(

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive
 
+from bitlathe._chat.answers import Answer, Piece, Request
+from bitlathe._chat.engine import Engine
 from bitlathe._server.errors import ApiError, bad_request, failure
-from bitlathe._text.answers import Answer, Piece, Request
-from bitlathe._text.engine import Engine
 
 _T = TypeVar("_T")
 _IDLE_SECONDS = 0.1
@@ -40,11 +40,11 @@ class Worker:
         engine = self.engine
         while is_needed():
             with suppress(Empty):
-                self.calls.get(not (engine and engine.is_busy), _IDLE_SECONDS)()
+                self.calls.get(not (engine and engine.scheduler.is_busy), _IDLE_SECONDS)()
                 while not self.calls.empty():
                     self.calls.get()()
-            if engine and engine.is_busy:
-                engine.step()
+            if engine and engine.scheduler.is_busy:
+                engine.scheduler.step()
 
     def admit(self, receive: Receive, size: int = 1) -> Job:
         if self.is_stopping:
@@ -120,7 +120,7 @@ class Job:
             for index, request in enumerate(requests)
         ]
         answers, unfinished = self.answers, len(requests)
-        self._worker.calls.put(lambda: engine.waiting.extend(answers))
+        self._worker.calls.put(lambda: engine.scheduler.waiting.extend(answers))
         while unfinished:
             await self._news()
             pieces = [self._pieces.popleft() for _ in range(len(self._pieces))]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._text.answers import Answer
-from bitlathe._text.sampling import Sampler
+from bitlathe._engine.sampling import Sampler
+from bitlathe._engine.sequence import Sequence
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 # Entries of a generation config that change the logits, and that `Sampling` does not have.
@@ -43,7 +43,7 @@ def is_needed(model: Any) -> bool:
     )
 
 
-def generate(model: Any, answer: Answer) -> None:
+def generate(model: Any, answer: Sequence) -> None:
     """Runs the whole answer. transformers searches greedily, over the one token that we chose."""
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def generate(model: Any, answer: Answer) -> None:
     if model.config.is_encoder_decoder:  # its prompt is no part of what could be repeated
         answer.sampler = Sampler(answer.request.sampling, [])
     prompt = torch.tensor([answer.request.prompt], device=model.device)
-    ends = {"eos_token_id": None} if answer.request.ignores_end else {}
+    ends = {} if answer.request.ends else {"eos_token_id": None}
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),

@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 from bitlathe import BitlatheError
-from bitlathe._text.sampling import Sampler, Sampling, largest
+from bitlathe._engine.sampling import Sampler, Sampling, largest
 
 DRAWS = 3000
 

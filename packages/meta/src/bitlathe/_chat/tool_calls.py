@@ -7,8 +7,8 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from bitlathe._text.stopping import StopStrings
-from bitlathe._text.tool_syntax import MARKERS, OPENERS, read_calls
+from bitlathe._chat.stopping import StopStrings
+from bitlathe._chat.tool_syntax import MARKERS, OPENERS, read_calls
 
 _BARE_CALL = re.compile(r"\s*(\{|\[[\w.-]+\()")
 _UNDECIDED_START = re.compile(r"\s*(\[[\w.-]*)?")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitlathe._decoder.batching import new_cache
-from bitlathe._text.sampling import Indices
+from bitlathe._engine.sampling import Indices
 
 _MOST_TOKENS = 32768
 _LEAST_WORTH_A_COPY = 16

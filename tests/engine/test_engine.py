@@ -6,9 +6,9 @@ import transformers as tf
 from models.zoo import TEXT, build
 from text.chat_model import greedy_tokens, make_model, make_tokenizer
 
-from bitlathe._text.answers import Answer, Request
-from bitlathe._text.engine import Engine
-from bitlathe._text.sampling import Sampling
+from bitlathe._chat.answers import Answer, Request
+from bitlathe._chat.engine import Engine
+from bitlathe._engine.sampling import Sampling
 
 TOKENIZER, GREEDY = make_tokenizer(), Sampling(temperature=0)
 SHARED = list(b"A system prompt that two conversations share. ")
@@ -24,14 +24,16 @@ OTHERS = {
 
 
 def submit(engine, prompt, count=6, listener=lambda piece: None):
-    engine.waiting.append(Answer(Request(prompt, count, GREEDY), engine.vocabulary, listener))
-    return engine.waiting[-1]
+    engine.scheduler.waiting.append(
+        Answer(Request(prompt, count, GREEDY), engine.vocabulary, listener)
+    )
+    return engine.scheduler.waiting[-1]
 
 
 def drain(engine):
     steps = 0
-    while engine.is_busy:
-        engine.step()
+    while engine.scheduler.is_busy:
+        engine.scheduler.step()
         steps += 1
     return steps
 
@@ -45,10 +47,10 @@ def ask(engine, prompt):
 def test_answers_share_steps_and_a_long_prompt_holds_up_nobody():
     engine = Engine(make_model(2048), TOKENIZER, parallel=3)
     short = [submit(engine, list(word), 30) for word in (b"one", b"two")]
-    engine.step()
+    engine.scheduler.step()
     long, waiting = submit(engine, SHARED * 20), submit(engine, list(b"four"))
     for _ in range(4):
-        engine.step()
+        engine.scheduler.step()
     assert [len(answer.tokens) for answer in (*short, long, waiting)] == [5, 5, 0, 0]
     assert drain(engine) <= 26
     for answer in (*short, long, waiting):
@@ -61,10 +63,10 @@ def test_a_short_prompt_passes_a_long_one_which_still_moves_on():
     long = submit(engine, SHARED * 30)
     for first in range(4):
         short = submit(engine, [first] * 384, 1)
-        engine.step()
+        engine.scheduler.step()
         assert (len(short.tokens), len(long.tokens)) == (1, 0)
     for _ in range(2):  # 868 of its 1,380 tokens are left
-        engine.step()
+        engine.scheduler.step()
     assert len(long.tokens) == 1
     drain(engine)
     assert long.tokens == greedy_tokens(engine.model, long.request.prompt, 6)
@@ -74,7 +76,7 @@ def test_a_prompt_that_waits_for_anothers_start_holds_up_nobody():
     engine = Engine(make_model(2048), TOKENIZER, parallel=3)
     alike = [submit(engine, [*SHARED * 30, last]) for last in b"ab"]
     short = submit(engine, list(b"short"))
-    engine.step()
+    engine.scheduler.step()
     assert [len(answer.tokens) for answer in (*alike, short)] == [0, 0, 1]
     drain(engine)
     assert alike[1].cached_tokens == len(SHARED) * 30
@@ -104,7 +106,7 @@ def test_prompts_that_arrive_together_read_their_common_part_once():
 def test_an_answer_does_not_wait_for_the_prompt_of_one_that_has_left():
     engine, prompt = Engine(make_model(2048), TOKENIZER, parallel=2), SHARED * 15
     leaving, staying = submit(engine, prompt), submit(engine, prompt)
-    engine.step()
+    engine.scheduler.step()
     leaving.is_cancelled = True
     drain(engine)
     assert (leaving.tokens, staying.tokens) == ([], greedy_tokens(engine.model, prompt, 6))
@@ -120,7 +122,7 @@ def test_old_caches_are_dropped():
 def test_a_cancelled_answer_gets_no_more_work():
     engine = Engine(make_model(), TOKENIZER)
     running, waiting, last = (submit(engine, list(word)) for word in (b"a", b"b", b"c"))
-    engine.step()
+    engine.scheduler.step()
     running.is_cancelled = waiting.is_cancelled = True
     drain(engine)
     assert [len(answer.tokens) for answer in (running, waiting, last)] == [1, 0, 6]

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from bitlathe._decoder.batching import advance
-from bitlathe._text import unbatched
-from bitlathe._text.answers import Answer, Piece, Request
-from bitlathe._text.detokenizing import Vocabulary
-from bitlathe._text.prefixes import PrefixCaches
+from bitlathe._engine import unbatched
+from bitlathe._engine.prefixes import PrefixCaches
+from bitlathe._engine.sequence import Sequence, Token
 
 # The prompt tokens of one step. More are a little faster, but hold up those who are being answered.
 _PROMPT_TOKENS_ALONE = 512
 _PROMPT_TOKENS_BESIDE_ANSWERS = 128
 
 
-class Engine:
+class Scheduler:
     """Runs up to `parallel` answers at once. The others wait in `waiting`."""
 
-    def __init__(self, model: Any, tokenizer: Any, parallel: int = 1) -> None:
+    def __init__(self, model: Any, *, parallel: int = 1) -> None:
         self.model = model
-        configs = model.generation_config, model.config, model.config.get_text_config(decoder=True)
-        self.vocabulary = Vocabulary(tokenizer, *configs)
-        self.waiting: deque[Answer] = deque()
+        self.waiting: deque[Sequence] = deque()
         self._parallel = parallel
-        self._caches: dict[Answer, Any] = {}
+        self._caches: dict[Sequence, Any] = {}
         self._prefixes = PrefixCaches(model, parallel)
         self._is_unbatched = unbatched.is_needed(model)
 
@@ -34,26 +30,8 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self.waiting or self._caches)
 
-    def run(
-        self,
-        request: Request,
-        write: Callable[[str], None],
-        stop: Callable[[], bool] = lambda: False,
-    ) -> Answer:
-        """Generates one whole answer, unless `stop` comes true first."""
-
-        def listen(piece: Piece | Exception) -> None:
-            if isinstance(piece, Exception):
-                raise piece
-            write(piece.text)
-            answer.is_cancelled = stop() and not answer.finish
-
-        answer = Answer(request, self.vocabulary, listen)
-        self.waiting.append(answer)
-        while self.is_busy:
-            self.step()
-            answer.is_cancelled = stop() and not answer.finish
-        return answer
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
 
     def step(self) -> None:
         """Gives each answer a token or reads more of its prompt. Errors go to its listener."""
@@ -86,7 +64,7 @@ class Engine:
             else:
                 answer.listener(piece)
 
-    def _inputs(self) -> dict[Answer, list[int]]:
+    def _inputs(self) -> dict[Sequence, list[int]]:
         """Short prompts are read first, but the oldest is sure of a quarter of each step."""
         inputs = {answer: answer.tokens[-1:] for answer in self._caches if answer.tokens}
         budget = _PROMPT_TOKENS_BESIDE_ANSWERS if inputs else _PROMPT_TOKENS_ALONE
@@ -105,12 +83,12 @@ class Engine:
                 budget -= len(inputs[answer])
         return inputs
 
-    def _advance(self) -> dict[Answer, Piece | Exception]:
+    def _advance(self) -> dict[Sequence, Token | Exception]:
         inputs = self._inputs()
         if not inputs:
             return {}
         logits = advance(self.model, [self._caches[each] for each in inputs], list(inputs.values()))
-        pieces: dict[Answer, Piece | Exception] = {}
+        pieces: dict[Sequence, Token | Exception] = {}
         for answer, row in zip(inputs, logits.float().numpy(force=True), strict=True):
             if answer.tokens or self._caches[answer].get_seq_length() == len(answer.request.prompt):
                 try:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._text.records import Document
+from bitlathe._data.records import Document
 
 _PASSAGE = 2000
 """Characters, which are some 500 tokens."""

@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bitlathe._text.encodings import decode
-from bitlathe._text.records import Document, documents_in
+from bitlathe._data.encodings import decode
+from bitlathe._data.records import Document, documents_in
 
 _BLOCK = 1 << 20
 _LONGEST_RECORD = 64 << 20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from bitlathe._text.prompts import Message, Prompter, PromptTooLong
+from bitlathe._chat.prompts import Message, Prompter, PromptTooLong
 
 
 class Conversation:

@@ -1,0 +1,1 @@
+"""Text in and out of a language model: templates, detokenizing, and `Engine`."""

@@ -1,0 +1,1 @@
+"""Documents and records as model inputs, and evaluation on them."""
