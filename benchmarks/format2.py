@@ -16,7 +16,7 @@ import torch
 import bitlathe
 from bitlathe._bench.entrant import Entrant, Problem
 from bitlathe._bench.race import Runner, race
-from bitlathe._formats.entry import Kind
+from bitlathe._conversion.entry import Kind
 from bitlathe._formats.gguf.values import TYPES
 from bitlathe_core.format import PLAIN, StoredWeight, join_levels
 

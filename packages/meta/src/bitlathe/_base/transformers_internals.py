@@ -103,15 +103,6 @@ def causal_class_name(model_type: str) -> str | None:
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
-def undo_rescaling(model: Any) -> None:
-    """RWKV divides some weights as it starts inference, and would do so again once loaded."""
-    for module in model.modules():
-        if vars(module).get("layers_are_rescaled"):
-            was_training, module.training = module.training, True
-            module._rescale_layers()
-            module.training = was_training
-
-
 def group_experts(config: Any) -> None:
     """On a GPU "auto" may gather a float copy of each routed expert; this reaches our kernels."""
     if config._experts_implementation == "auto":

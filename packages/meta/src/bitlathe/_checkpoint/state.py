@@ -18,10 +18,6 @@ def unique_state(
     """The model's tensors, each once and not yet unpacked, and the names that repeat one."""
     if any(hasattr(module, "_shard") for module in model.modules()):
         raise ValueError("save: this rank holds only a shard; save the model before sharding it")
-    if is_pretrained(model):
-        from bitlathe._base.transformers_internals import undo_rescaling
-
-        undo_rescaling(model)
     state = model.state_dict(keep_vars=True)
     if is_pretrained(model):  # it restores the ties that it declares, and no others
         declared: dict[str, str] = getattr(model, "all_tied_weights_keys", {})

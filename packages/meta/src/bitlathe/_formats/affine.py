@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlathe._formats.entry import Entry, Expansion, Kind, Packed, packed_bytes
+from bitlathe._conversion.entry import Entry, Expansion, Kind, Packed, packed_bytes
+from bitlathe._conversion.narrowing import narrow
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import StoredWeight, pack_codes, unpack_codes
 
@@ -75,24 +76,3 @@ def as_stream(words: Tensor) -> Tensor:
 def unpack(stream: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row."""
     return unpack_codes(stream[:, : -(-count * bits // 8)], bits, count)
-
-
-def narrow_exactly(scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 factors in 16 bits, if that changes none."""
-    for dtype in (torch.float16, torch.bfloat16):
-        if all(torch.equal(factor.to(dtype).float(), factor) for factor in (scales, offsets)):
-            return scales.to(dtype), offsets.to(dtype)
-    return scales, offsets
-
-
-def narrow(scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 factors in 16 bits: exactly if they can be, and else rounded if float16 has room."""
-    scales, offsets = narrow_exactly(scales, offsets)
-    if scales.dtype != torch.float32:
-        return scales, offsets
-    for factor in filter(Tensor.numel, (scales, offsets)):
-        # A few dead groups, far below float16's range, do not double the others' size.
-        allowed = factor.abs().clamp_(min=factor.abs().mean()).mul_(2**-11)
-        if not (factor.half().float().sub_(factor).abs_() <= allowed).all():
-            return scales, offsets
-    return scales.half(), offsets.half()

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.affine import Values, affine, as_stream
-from bitlathe._formats.entry import Entry
 from bitlathe._formats.gptq import group_size_of, named_kinds
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import FLOATS, Tensors
 
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)

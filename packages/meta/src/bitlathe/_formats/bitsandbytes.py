@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from bitlathe._formats.affine import Values, affine, narrow_exactly
-from bitlathe._formats.entry import Entry, Expansion, Kind, Packed
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.entry import Entry, Expansion, Kind, Packed
+from bitlathe._conversion.narrowing import narrow_exactly
+from bitlathe._conversion.settings import Settings
+from bitlathe._formats.affine import Values, affine
 from bitlathe._formats.small_floats import look_up, rounded
 from bitlathe._formats.tensors import FLOATS, Stored, Tensors
 from bitlathe._weight.checks import check_encoding

@@ -20,9 +20,9 @@ import regex  # type: ignore[import-untyped, unused-ignore]
 import torch
 from torch import Tensor
 
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.affine import Values, affine, as_stream, unpack
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.small_floats import FP8, fp4, fp8
 from bitlathe._formats.tensors import FLOATS, INTEGERS, Stored, Tensors
 from bitlathe_core.errors import CheckpointError

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from bitlathe._formats.arranging import concatenate, select, stack
-from bitlathe._formats.entry import Entry
+from bitlathe._conversion.arranging import concatenate, select, stack
+from bitlathe._conversion.entry import Entry
 from bitlathe_core.errors import CheckpointError
 
 # How tools name one expert's layer, once they have split a fused module into linear ones.
@@ -29,7 +29,7 @@ def with_fused_experts(entries: Mapping[str, Entry], model: nn.Module) -> dict[s
             if not (up := _take(fused, module, "up", bias, len(tensor))):
                 raise CheckpointError(f"{gate.file} has the gate half of {key}, and no up half")
             whole = concatenate(key, [gate, up], 1)
-            if not getattr(model.get_submodule(module), "is_concatenated", True):  # gpt-oss
+            if not getattr(model.get_submodule(module), "is_concatenated", True):
                 whole = select(whole, torch.arange(whole.shape[1]).view(2, -1).T.flatten(), 1)
             fused[key] = whole
     return fused

@@ -13,9 +13,9 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.affine import Values, affine, as_stream, unpack
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import FLOATS, INTEGERS, Stored, Tensors
 
 # Tools disagree on how to pack 5, 6 and 7 bits.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.shards import Shard, cut, shard_header
-from bitlathe._formats.entry import Checkpoint, Entry
+from bitlathe._conversion.entry import Checkpoint, Entry
 from bitlathe._formats.experts import with_fused_experts
 from bitlathe._weight.weight import QuantizedWeight
 from bitlathe.nn._slots import is_transposed, slots

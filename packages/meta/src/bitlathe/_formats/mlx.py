@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bitlathe._formats.affine import as_stream, narrow
-from bitlathe._formats.entry import Entry, Kind, Packed
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.entry import Entry, Kind, Packed
+from bitlathe._conversion.narrowing import narrow
+from bitlathe._conversion.settings import Settings
+from bitlathe._formats.affine import as_stream
 from bitlathe._formats.small_floats import fp4, fp8
 from bitlathe._formats.tensors import FLOATS, Tensors
 from bitlathe_core.format import StoredWeight

@@ -7,13 +7,14 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from bitlathe._formats.arranging import computed, concatenate
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.arranging import computed, concatenate
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
+from bitlathe._families.family import Mlx
+from bitlathe._families.registry import family_of_type
 from bitlathe_core.errors import CheckpointError
 
 _EXPERTS = re.compile(r"\.(?:switch_mlp|experts|experts\.switch_glu)\.(gate|up|down)_proj\.(\w+)$")
-NORMS_PLUS_ONE = re.compile(r"(_layernorm|^model\.norm|\.[qk]_norm)\.weight$")
 _TEXT = "language_model."
 
 
@@ -21,18 +22,20 @@ def restore(config: Settings, entries: dict[str, Entry]) -> tuple[dict[str, Any]
     """The config and the entries, as transformers would have saved them."""
     if config.get("text_config") and any(name.startswith(_TEXT + "model.") for name in entries):
         config, entries = _language_model(config, entries)
-    if (family := str(config.get("model_type"))).startswith("step3p5"):
-        config.refuse("model_type", family, "models whose norms mlx-lm alters in a known way")
+    family = family_of_type(model_type := config.get("model_type"))
+    mlx = family.mlx if family else Mlx()
+    if not mlx.is_readable:
+        config.refuse("model_type", model_type, "models whose norms mlx-lm alters in a known way")
     if config.get("rope_traditional"):
         config.refuse("rope_traditional", True, "false")
     restored = {}
     for name, entry in entries.items():
+        name = name.removeprefix(mlx.prefix)
         if re.search(r"conv\w*\.weight$", name) and len(entry.shape) == 3:  # channels come last
             outputs, width, inputs = entry.shape
             entry = computed(entry, lambda values: values.mT, (outputs, inputs, width))
-        elif family.startswith(("qwen3_next", "qwen3_5")) and NORMS_PLUS_ONE.search(name):
+        elif mlx.plus_one and re.search(mlx.plus_one, name):
             entry = computed(entry, lambda values: values - 1)
-        name = name.removeprefix("model.") if family == "gpt2" else name
         name = _EXPERTS.sub(r".experts.\1_proj_\2", name).replace("_proj_weight", "_proj")
         restored[name] = replace(entry, outputs_first=True)
     for name in [name for name in restored if name.endswith(".embed_q.weight")]:
@@ -67,7 +70,7 @@ def _language_model(
 
 
 def _join_latent_attention(entries: dict[str, Entry], stem: str) -> None:
-    """DeepSeek's `kv_b_proj` is cut in two for each head, and the keys' half is transposed."""
+    """`kv_b_proj` is cut in two for each head, and the keys' half is transposed."""
     name, keys = f"{stem}kv_b_proj.weight", entries.pop(f"{stem}embed_q.weight")
     values = entries.pop(f"{stem}unembed_out.weight", None)
     if values is None or len(keys.shape) != 3:

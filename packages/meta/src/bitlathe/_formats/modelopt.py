@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats import small_floats
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import Tensors
 
 _ALGORITHMS = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4", "mixed_precision")

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.small_floats import fp4
 from bitlathe._formats.tensors import Tensors
 

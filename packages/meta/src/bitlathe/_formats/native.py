@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bitlathe._checkpoint.description import declared_kind
-from bitlathe._formats.entry import Entry, Kind, Packed
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.entry import Entry, Kind, Packed
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.tensors import DTYPES, Tensors
 from bitlathe.nn._state import REQUIRED, SUFFIXES, Header
 from bitlathe_core.errors import CheckpointError

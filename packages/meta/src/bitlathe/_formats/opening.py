@@ -14,10 +14,10 @@ from bitlathe._checkpoint.companions import module_files, tokenizer_files
 from bitlathe._checkpoint.files import CONFIG, EXPORT, GENERATION, KEPT, METHOD, OLD, OpenFile
 from bitlathe._checkpoint.limits import read_config
 from bitlathe._checkpoint.location import Folder, Source, locate
-from bitlathe._formats.entry import FLOAT, Checkpoint
+from bitlathe._conversion.entry import FLOAT, Checkpoint
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats.mlx_models import restore
 from bitlathe._formats.selection import fetch_weights, ggufs_in, only_model, safetensors_in
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import Tensors
 from bitlathe._weight.checks import check_version
 from bitlathe_core import require_package

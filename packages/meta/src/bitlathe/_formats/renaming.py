@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitlathe._base import transformers_internals as internals
-from bitlathe._formats.entry import Entry
+from bitlathe._conversion.entry import Entry
 from bitlathe_core.errors import CheckpointError
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bitlathe._formats.affine import narrow
-from bitlathe._formats.entry import Entry, Expansion, Kind, Packed
+from bitlathe._conversion.entry import Entry, Expansion, Kind, Packed
+from bitlathe._conversion.narrowing import narrow
 from bitlathe._formats.tensors import FLOATS, Stored
 from bitlathe._weight.rounding import round_weight
 from bitlathe_core.format import Encoding, StoredWeight

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from bitlathe._checkpoint.files import MAX_INDEX_BYTES, OpenFile
-from bitlathe._formats.entry import Entry
+from bitlathe._conversion.entry import Entry
 from bitlathe_core.errors import CheckpointError
 
 FLOATS = ("F16", "BF16", "F32", "F64")

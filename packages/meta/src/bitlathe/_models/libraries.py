@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.companions import MODULES, module_folders
 from bitlathe._checkpoint.files import WEIGHTS
-from bitlathe._formats.entry import Checkpoint
+from bitlathe._conversion.entry import Checkpoint
 from bitlathe._formats.tensors import Tensors
 from bitlathe_core import require_package
 from bitlathe_core.errors import CheckpointError

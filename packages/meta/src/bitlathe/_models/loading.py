@@ -12,7 +12,7 @@ from bitlathe._base.arguments import check_flag, check_float_dtype, check_model
 from bitlathe._base.devices import usable_device
 from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.location import Source
-from bitlathe._formats.entry import FLOAT, Checkpoint
+from bitlathe._conversion.entry import FLOAT, Checkpoint
 from bitlathe._formats.matching import Match
 from bitlathe._formats.opening import open_checkpoint
 from bitlathe._models.libraries import with_modules

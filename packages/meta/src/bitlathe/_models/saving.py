@@ -30,6 +30,7 @@ from bitlathe._checkpoint.manifest import (
 from bitlathe._checkpoint.staging import staging
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import write_shards
+from bitlathe._families.rwkv import undo_rescaling
 from bitlathe._models.exporting import check_target, plan_folder, write_gguf
 from bitlathe._models.libraries import inner_transformer, is_diffusers
 from bitlathe.nn._tensor import QuantizedTensor
@@ -118,6 +119,7 @@ def write_model(
     others = (p for module in list(model.children())[1:] for p in module.parameters())
     if inner and not any(isinstance(p, QuantizedTensor) for p in others):
         model = inner[1]
+    undo_rescaling(model)
     if format is None:
         state, tied = unique_state(model)
         pieces = [stored_piece(name, tensor) for name, tensor in state.items()]

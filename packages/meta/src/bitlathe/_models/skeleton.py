@@ -13,7 +13,7 @@ import torch
 
 from bitlathe._base.extras import require_transformers
 from bitlathe._checkpoint.files import GENERATION
-from bitlathe._formats.entry import Checkpoint
+from bitlathe._conversion.entry import Checkpoint
 from bitlathe._formats.matching import Match
 from bitlathe._models import libraries
 from bitlathe.nn._slots import slots

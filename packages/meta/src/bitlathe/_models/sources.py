@@ -18,7 +18,7 @@ from bitlathe._base.extras import require_transformers
 from bitlathe._checkpoint.companions import VOCABULARIES, module_folders, tokenizer_files
 from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.location import Folder
-from bitlathe._formats.entry import FLOAT, Checkpoint
+from bitlathe._conversion.entry import FLOAT, Checkpoint
 from bitlathe._formats.opening import open_checkpoint, stamp
 from bitlathe._models.loading import fill
 from bitlathe._models.quantizing import quantize

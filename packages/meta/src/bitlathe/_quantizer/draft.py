@@ -12,6 +12,7 @@ from bitlathe._backends.choice import decide
 from bitlathe._base.paging import release
 from bitlathe._base.progress import track
 from bitlathe._decoder.attach import attach, detach, unfused
+from bitlathe._families.rwkv import undo_rescaling
 from bitlathe._quantizer import sampling
 from bitlathe._quantizer.plan import QuantizeOptions, Target, make_plan
 from bitlathe._quantizer.running import evaluating
@@ -32,8 +33,6 @@ def self_sample(
     if not _is_worth_drafting(targets):
         with evaluating(model):
             return sampling.sample(model, sequences)
-    from bitlathe._base.transformers_internals import undo_rescaling
-
     # RWKV's record of having rescaled its weights must be true of the draft, and then of its own.
     undo_rescaling(model)
     heads = [target for target in make_plan(model, QuantizeOptions()).targets if target.is_head]

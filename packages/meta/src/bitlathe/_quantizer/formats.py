@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from bitlathe._families.registry import family_of_type
 from bitlathe._quantizer import gguf_types
 from bitlathe._weight.grids import FREE, TWO_LEVEL, Free, PositiveSymmetric, ZeroPoint
 from bitlathe._weight.rounding import Scheme
@@ -79,8 +80,9 @@ class _CompressedTensors(Format):
             return "compressed-tensors keeps embeddings in float"
         if request.is_head and request.bits is None:
             return "compressed-tensors keeps the head in float, unless head_bits is given"
-        is_gemma = getattr(request.config, "model_type", None) == "gemma4_text"
-        if is_transposed(slot) or (is_gemma and slot.tensor.ndim == 3):
+        family = family_of_type(getattr(request.config, "model_type", None))
+        is_fused = family and family.publishes_experts_fused
+        if is_transposed(slot) or (is_fused and slot.tensor.ndim == 3):
             return "compressed-tensors holds only linear layers, and experts that are saved as such"
         size = _dividing(self.group_size, request.inputs)
         if self.group_size and not size:

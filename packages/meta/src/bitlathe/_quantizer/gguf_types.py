@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from bitlathe._families.registry import family_of_type
 from bitlathe._weight.grids import BLOCK, Free, Symmetric, TwoLevel
 from bitlathe._weight.rounding import Scheme
 
@@ -66,19 +67,17 @@ class Layer(NamedTuple):
         role = next((role for role, name in _ROLES.items() if re.search(name, f".{key}")), None)
         number = re.search(r"\.(\d+)\.", f".{key}")
         index = int(number[1]) if number else 0
-        if getattr(config, "is_heterogeneous", False):  # as Gemma 4's layers are
+        if getattr(config, "is_heterogeneous", False):
             config = config.per_layer_config[min(index, config.num_hidden_layers - 1)]
         heads = setting("num_attention_heads")
-        is_moved = ".linear_attn.out_proj." in key and (
-            setting("linear_num_value_heads") != setting("linear_num_key_heads")
-        )
+        family = family_of_type(getattr(config, "model_type", None))
         return cls(
             role if number else None,
             index,
             setting("num_hidden_layers"),
             heads // setting("num_key_value_heads", "num_attention_heads"),
             setting("num_local_experts", "num_experts"),
-            setting("linear_value_head_dim") if is_moved else 0,
+            family.gguf.moved_inputs(key, config) if family and family.gguf else 0,
         )
 
     @property
@@ -117,7 +116,7 @@ def layer_type(name: str, layer: Layer) -> str:
 def _raised(layer: Layer) -> dict[str, str | None]:
     """The mixes that give this layer more than their main type."""
     favoured = dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if layer.is_favoured else None)
-    # Beside Mixtral's eight experts, attention is a small part of the file.
+    # Beside eight experts, attention is a small part of the file.
     if layer.experts == 8 and layer.role in ("key", "value"):
         return dict.fromkeys((*MIXES, "Q2_K"), "Q8_0")
     if layer.experts == 8 and layer.role == "output":

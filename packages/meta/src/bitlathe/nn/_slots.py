@@ -99,4 +99,7 @@ def is_transposed(slot: Slot) -> bool:
     kind = float_class(type(slot.module))
     if slot.tensor.ndim == 2:
         return is_conv1d(kind)
-    return bool(getattr(slot.module, "is_transposed", kind.__name__ == "Llama4TextExperts"))
+    # Where experts do not say, their shapes do: [E, K, 2 * width] goes with [E, width, K].
+    joined, down = (slot.module._parameters.get(f"{part}_proj") for part in ("gate_up", "down"))
+    by_shape = joined is not None and down is not None and joined.shape[-1] == 2 * down.shape[-2]
+    return bool(getattr(slot.module, "is_transposed", by_shape))

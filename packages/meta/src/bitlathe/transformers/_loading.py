@@ -17,10 +17,10 @@ from torch import Tensor
 from bitlathe._base import transformers_internals as internals
 from bitlathe._checkpoint.files import CONFIG, METHOD
 from bitlathe._checkpoint.location import Folder
+from bitlathe._conversion.entry import Checkpoint
+from bitlathe._conversion.settings import Settings
 from bitlathe._formats import native
-from bitlathe._formats.entry import Checkpoint
 from bitlathe._formats.matching import Match
-from bitlathe._formats.settings import Settings
 from bitlathe._formats.tensors import Tensors
 from bitlathe._quantizer.plan import make_plan
 from bitlathe._weight.rounding import round_weight

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlathe._formats.entry import Kind
+from bitlathe._conversion.entry import Kind
 from bitlathe_core.format import Encoding
 
 

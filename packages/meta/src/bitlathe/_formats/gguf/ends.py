@@ -26,7 +26,7 @@ def ends_by_text(tokens: Iterable[str], named: Mapping[str, int | None]) -> dict
     texts = _ALWAYS.union(*(texts for name, texts in _UNLESS_NAMED.items() if named[name] is None))
     ends = {token: index for index, token in enumerate(tokens) if token in texts}
     if ends.keys() & {"<|call|>", "<|calls|>"} and ends.keys() & {"<|return|>", "<|flush|>"}:
-        ends.pop("<|end|>", None)  # in gpt-oss it ends the reasoning, and the answer follows
+        ends.pop("<|end|>", None)  # there it ends the reasoning, and the answer follows
     if "<|tool_response>" in ends:
-        ends.pop("</s>", None)  # in Gemma 4 it is an HTML tag
+        ends.pop("</s>", None)  # there it is an HTML tag
     return ends

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,30 +10,29 @@ import torch
 
 from bitlathe._checkpoint.limits import check_limits
 from bitlathe._checkpoint.location import Folder
-from bitlathe._formats.arranging import computed, scaled
-from bitlathe._formats.entry import Checkpoint, Entry
-from bitlathe._formats.gguf.config import sizes
-from bitlathe._formats.gguf.families import FAMILIES, Family
+from bitlathe._conversion.arranging import scaled
+from bitlathe._conversion.entry import Checkpoint, Entry
+from bitlathe._conversion.gguf.names import transformers_name
+from bitlathe._conversion.gguf.source import Source
+from bitlathe._conversion.gguf.steps import SIZES, UNIT_DIMENSIONS
+from bitlathe._conversion.settings import Settings
+from bitlathe._families.registry import family_of_gguf
 from bitlathe._formats.gguf.header import Stored, read_header
-from bitlathe._formats.gguf.names import transformers_name
-from bitlathe._formats.gguf.source import Source
 from bitlathe._formats.gguf.tokenizer import special_ids
 from bitlathe._formats.gguf.values import FLOATS, entry_of
-from bitlathe._formats.settings import Settings
 from bitlathe_core.errors import CheckpointError
 
 
 def open_gguf(folder: Folder, files: Sequence[Path]) -> Checkpoint:
     metadata, stored = _read_parts(files)
-    architecture = metadata.word("general.architecture", among=FAMILIES)
+    family, gguf, keys = family_of_gguf(metadata)
     if (version := metadata.get(rotation := "prism.hadamard.version")) is not None:
         metadata.refuse(rotation, version, "weights whose inputs need no rotation")
-    family, keys = FAMILIES[architecture], replace(metadata, prefix=f"{architecture}.")
     tensors = {name: entry_of(tensor) for name, tensor in stored.items()}
-    source = Source(keys, tensors, {"architectures": [family.model]})
-    _apply_scales(source, family)
-    for step in (sizes, *family.steps, _restore_unit_dimensions):
-        step(source)
+    source = Source(keys, tensors, {"architectures": [family.causal_lm]})
+    _apply_scales(source, gguf.names)
+    for step in (SIZES, *gguf.steps, UNIT_DIMENSIONS):
+        step.read(source)
     config = source.config
     check_limits(files[0], config)
     config |= special_ids(metadata, config["vocab_size"])
@@ -42,30 +41,20 @@ def open_gguf(folder: Folder, files: Sequence[Path]) -> Checkpoint:
     config["dtype"] = halves.pop() if len(halves) == 1 and None not in types else torch.float32
     entries: dict[str, Entry] = {}
     for name, entry in tensors.items():
-        if (key := transformers_name(name, family.names)) in entries:
+        if (key := transformers_name(name, gguf.names)) in entries:
             raise CheckpointError(f"{entry.file}: {name} is a second tensor for {key}")
         entries[key] = replace(entry, outputs_first=True)
     return Checkpoint("gguf", folder, files[0], files[0], config, None, metadata, entries)
 
 
-def _apply_scales(source: Source, family: Family) -> None:
+def _apply_scales(source: Source, names: Mapping[str, str]) -> None:
     """NVFP4 and FP8 weights have a factor beside them. Activations stay floats, and need none."""
     source.drop(r"\.input_scale$")
     for name in source.named(r"\.scale$"):
         weight, tensors = name.removesuffix("scale") + "weight", source.tensors
-        is_parameter = name.split(".", 2)[-1] in family.names
+        is_parameter = name.split(".", 2)[-1] in names
         if weight in tensors and not is_parameter:
             tensors[weight] = scaled(name, tensors[weight], tensors.pop(name))
-
-
-def _restore_unit_dimensions(source: Source) -> None:
-    """A depthwise convolution has one input channel, and a shared expert's gate one output."""
-    for pattern, dim in ((r"(conv1d|\.conv)\.weight$", 1), (r"ffn_gate_inp_shexp\.weight$", 0)):
-        for name in source.named(pattern):
-            entry = source.tensors[name]
-            if len(entry.shape) == dim + 1:
-                shape = (*entry.shape[:dim], 1, *entry.shape[dim:])
-                source.tensors[name] = computed(entry, lambda values: values, shape)
 
 
 def _read_parts(files: Sequence[Path]) -> tuple[Settings, dict[str, Stored]]:

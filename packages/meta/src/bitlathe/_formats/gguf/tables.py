@@ -12,7 +12,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from bitlathe._formats.entry import Kind
+from bitlathe._conversion.entry import Kind
 from bitlathe._formats.gguf.blocks import Decoded, Levels, half, planes
 from bitlathe._formats.small_floats import FP4, powers_of_two
 from bitlathe_core.format import Encoding

@@ -1,6 +1,6 @@
 """The tokenizer and chat template in a file's metadata.
 
-transformers' own conversion splits SmolLM's digits wrongly and adds tokens that a model may lack,
+transformers' own conversion splits some digits wrongly and adds tokens that a model may lack,
 so only its patterns and its search for merges are used.
 """
 
@@ -12,6 +12,8 @@ from typing import Any
 
 from gguf import TokenType
 
+from bitlathe._conversion.settings import Settings
+from bitlathe._families.registry import FAMILIES
 from bitlathe._formats.gguf.ends import NAMED_ENDS, ends_by_text
 from bitlathe._formats.gguf.header import Strings, read_header
 from bitlathe._formats.gguf.splitting import (
@@ -20,7 +22,6 @@ from bitlathe._formats.gguf.splitting import (
     byte_level_splitter,
     split_patterns,
 )
-from bitlathe._formats.settings import Settings
 from bitlathe_core.errors import CheckpointError
 
 _KEY = "tokenizer.ggml."
@@ -130,11 +131,11 @@ def _template_omits_bos(tokenizer: Any) -> bool:
 
 
 def _whole_tokens(metadata: Settings, types: dict[str, int]) -> list[Any]:
-    """Those that are found in a text before it is split. Phi-3's take the spaces after them."""
+    """Those that are found in a text before it is split. Some take the spaces after them."""
     from tokenizers import AddedToken
 
     name = str(metadata.get("general.name")).lower()
-    strips = "phi-3" in name or "phi3" in name
+    strips = any(it in name for each in FAMILIES if each.gguf for it in each.gguf.stripping_names)
     return [
         AddedToken(
             token,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bitlathe._formats.entry import Entry, Expansion, Packed
+from bitlathe._conversion.entry import Entry, Expansion, Packed
 from bitlathe._formats.gguf.blocks import EVEN, Levels
 from bitlathe._formats.gguf.header import Stored
 from bitlathe._formats.gguf.tables import LATTICES, TABLES

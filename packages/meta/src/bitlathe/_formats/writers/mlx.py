@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitlathe._checkpoint.writing import Piece
-from bitlathe._formats.mlx_models import NORMS_PLUS_ONE
-from bitlathe._formats.small_floats import FP4, e8m0
-from bitlathe._formats.writers.mlx_config import MODEL_TYPES, mlx_config
-from bitlathe._formats.writers.outgoing import (
+from bitlathe._conversion.mlx import Draft
+from bitlathe._conversion.outgoing import (
     Outgoing,
+    config_content,
     divides,
     exactly,
     language_model,
@@ -22,27 +22,25 @@ from bitlathe._formats.writers.outgoing import (
     split_experts,
     words,
 )
+from bitlathe._families.family import Family, Mlx
+from bitlathe._families.registry import FAMILIES
+from bitlathe._formats.small_floats import FP4, e8m0
 from bitlathe_core.format import group_factors
 
-_EXPERTS = re.compile(r"\.(?:mlp\.)?experts\.(\w+_proj)(?:_(bias))?$")
-_HOLDERS = {
-    "mixtral": "block_sparse_moe.switch_mlp",
-    "gpt_oss": "mlp.experts",
-    "gemma4_text": "experts.switch_glu",
-}
-"""Of the experts, where it is not `mlp.switch_mlp`."""
+_WRITTEN = {family.model_type: family for family in FAMILIES if family.mlx.steps is not None}
+_EXPERTS = re.compile(r"\.experts\.(\w+_proj)(?:_(bias))?$")
 
 
 def plan(model: Any) -> tuple[dict[str, Any], list[Piece]]:
     """The config, and the tensors."""
-    tensors = language_model(model, "mlx", MODEL_TYPES)
-    family = model.config.get_text_config().model_type
-    config = mlx_config(model, is_tied="lm_head.weight" not in tensors)
+    tensors = language_model(model, "mlx", _WRITTEN)
+    family = _WRITTEN[model.config.get_text_config().model_type]
+    config = _config(model, family, is_tied="lm_head.weight" not in tensors)
     pieces, kinds = [], {}
-    for key, tensor in split_experts(tensors, interleaved=family == "gpt_oss").items():
-        name = _name(key, family)
+    for key, tensor in split_experts(tensors, model).items():
+        name = _name(key, family.mlx)
         if tensor.info is None:
-            pieces.append(Piece.of(functools.partial(_floats, name, tensor, family)))
+            pieces.append(Piece.of(functools.partial(_floats, name, tensor, family.mlx)))
         else:
             layer = name.removesuffix(".weight")
             kinds[layer] = _kind(tensor)
@@ -53,22 +51,34 @@ def plan(model: Any) -> tuple[dict[str, Any], list[Piece]]:
     return config | {"quantization": quantization}, pieces
 
 
-def _name(key: str, family: str) -> str:
-    holder = _HOLDERS.get(family, "mlp.switch_mlp")
-    name = _EXPERTS.sub(lambda match: f".{holder}.{match[1]}.{match[2] or 'weight'}", key)
-    if family == "mixtral":
-        return name.replace(".mlp.", ".block_sparse_moe.")
-    return f"language_model.{name}" if family.startswith("qwen3_5") else name
+def _config(model: Any, family: Family, *, is_tied: bool) -> dict[str, Any]:
+    config = model.config.get_text_config()
+    draft = Draft(model, config, config_content(config, model))
+    draft.content.update(architectures=[family.causal_lm], tie_word_embeddings=is_tied)
+    if (activation := draft.content.get("hidden_act", "silu")) != "silu":
+        draft.refuse("hidden_act", activation, "silu")
+    for step in family.mlx.steps or ():
+        step(draft)
+    for setting in draft.warnings if model.device.type != "meta" else ():
+        warnings.warn(f"for this model, mlx-lm ignores {setting}", stacklevel=2)
+    return draft.content
 
 
-def _floats(name: str, tensor: Outgoing, family: str) -> dict[str, Tensor]:
+def _name(key: str, family: Mlx) -> str:
+    name = _EXPERTS.sub(lambda match: f".switch_mlp.{match[1]}.{match[2] or 'weight'}", key)
+    for ours, theirs in family.names.items():
+        name = name.replace(ours, theirs)
+    return family.prefix + name
+
+
+def _floats(name: str, tensor: Outgoing, family: Mlx) -> dict[str, Tensor]:
     values = tensor.floats()
     if re.search(r"conv\w*\.weight$", name):
         values = values.mT  # channels come last
-    elif family.startswith("qwen3_5") and NORMS_PLUS_ONE.search(name.partition(".")[2]):
+    elif family.plus_one and re.search(family.plus_one, name.removeprefix(family.prefix)):
         values = values.float() + 1
-    # Beside float16 scales, any other dtype makes MLX compute in float32. Gemma needs that range.
-    is_kept = values.is_meta or family.startswith("gemma") or name.endswith("A_log")
+    # Beside float16 scales, any other dtype makes MLX compute in float32.
+    is_kept = values.is_meta or not family.fits_float16 or name.endswith("A_log")
     half = None if is_kept else exactly(values, torch.float16)
     return {name: values if half is None else half}
 

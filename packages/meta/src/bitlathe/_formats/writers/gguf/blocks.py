@@ -12,16 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlathe._formats.entry import Kind
-from bitlathe._formats.gguf.values import TYPES
-from bitlathe._formats.small_floats import FP4, e8m0
-from bitlathe._formats.writers.outgoing import (
+from bitlathe._conversion.entry import Kind
+from bitlathe._conversion.outgoing import (
     Outgoing,
     divides,
     exactly,
     regrouped,
     zero_points,
 )
+from bitlathe._formats.gguf.values import TYPES
+from bitlathe._formats.small_floats import FP4, e8m0
 from bitlathe_core.format import (
     StoredWeight,
     WeightInfo,

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from gguf import TokenType
 
+from bitlathe._families.family import Gguf
 from bitlathe._formats.gguf.header import Strings, read_header
 from bitlathe._formats.gguf.splitting import TAKES_WHOLE_WORDS, byte_level_splitter, split_patterns
 
@@ -25,11 +26,9 @@ _PROBE = (
     "中文\uff0c한글 🦙🦙 ...\n/ end  "
 )
 """No two of those split it alike."""
-_SHOWN_IN_GEMMA_4 = re.compile(r'<\|?(channel|tool_call|tool_response|")\|?>')
-"""llama.cpp hides control tokens from the parser of answers, which needs these."""
 
 
-def tokenizer_keys(tokenizer: Any, architecture: str, size: int, ends: Sequence[int]) -> Any:
+def tokenizer_keys(tokenizer: Any, family: Gguf, size: int, ends: Sequence[int]) -> Any:
     """`tokenizer` is one of transformers', a processor, or the GGUF file whose own to copy.
 
     `size` is the number of embeddings, and `ends` has the tokens that end the model's answers.
@@ -37,9 +36,9 @@ def tokenizer_keys(tokenizer: Any, architecture: str, size: int, ends: Sequence[
     if tokenizer is None:
         return {f"{_KEY}model": "none"}
     is_file = isinstance(tokenizer, Path)
-    keys = _copied(tokenizer) if is_file else _described(tokenizer, architecture, ends)
+    keys = _copied(tokenizer) if is_file else _described(tokenizer, family, ends)
     count = len(keys.get(f"{_KEY}tokens", range(size)))
-    # Gemma 3 has a token for images past its last embedding.
+    # A model may have a token for images past its last embedding.
     if any(kind == TokenType.NORMAL for kind in keys.get(f"{_KEY}token_type", [])[size:]):
         _refuse(f"has {count} tokens, and the model only {size}", "pass the model's own")
     fillers = {
@@ -69,7 +68,7 @@ def _copied(path: Path) -> dict[str, Any]:
     }
 
 
-def _described(owner: Any, architecture: str, ends: Sequence[int]) -> dict[str, Any]:
+def _described(owner: Any, family: Gguf, ends: Sequence[int]) -> dict[str, Any]:
     tokenizer = owner if hasattr(owner, "backend_tokenizer") else getattr(owner, "tokenizer", owner)
     if not hasattr(tokenizer, "backend_tokenizer"):
         _refuse(f"is a {type(tokenizer).__name__}", "pass one that the tokenizers library runs")
@@ -91,32 +90,36 @@ def _described(owner: Any, architecture: str, ends: Sequence[int]) -> dict[str, 
             return TokenType.UNKNOWN
         if index not in added:
             return TokenType.NORMAL
-        is_shown = architecture == "gemma4" and _SHOWN_IN_GEMMA_4.fullmatch(text)
+        is_shown = text in family.visible_tokens
         return (
             TokenType.CONTROL if added[index].special and not is_shown else TokenType.USER_DEFINED
         )
 
     types = [int(kind(index, text)) for index, text in enumerate(tokens)]
     if model["byte_fallback"]:
-        keys = _sentencepiece(backend, tokens, types, merges, architecture)
+        keys = _sentencepiece(backend, tokens, types, merges, family)
     else:
         keys = _byte_level(backend, merges, model.get("ignore_merges", False))
     keys |= {"tokens": tokens, "token_type": types} | _special_tokens(tokenizer, ends)
     keys = {_KEY + key: value for key, value in keys.items()}
-    if architecture == "phi3" and any(token.rstrip for token in added.values()):
-        keys["general.name"] = "Phi3"  # by which llama.cpp knows that they take the spaces after
+    if family.stripping_names and any(token.rstrip for token in added.values()):
+        keys["general.name"] = family.stripping_names[0].title()
     return keys | _templates(getattr(owner, "chat_template", None) or tokenizer.chat_template)
 
 
 def _sentencepiece(
-    backend: Any, tokens: list[str], types: list[int], merges: list[list[str]], architecture: str
+    backend: Any, tokens: list[str], types: list[int], merges: list[list[str]], family: Gguf
 ) -> dict[str, Any]:
     """llama.cpp joins the pair whose result scores highest, so a score is its merge's rank."""
-    if types.count(TokenType.BYTE) < 255:  # Gemma 2 has a tab in place of one
+    if types.count(TokenType.BYTE) < 255:  # some have a tab in place of one
         _refuse("falls back on bytes, and lacks tokens for some")
     adds_space = backend.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
-    if architecture == "gemma4" and not adds_space:
-        return {"model": "gemma4", "merges": list(map(" ".join, merges)), "add_space_prefix": False}
+    if family.tokenizer_model and not adds_space:
+        return {
+            "model": family.tokenizer_model,
+            "merges": list(map(" ".join, merges)),
+            "add_space_prefix": False,
+        }
     for index, kind in enumerate(types):
         if kind == TokenType.USER_DEFINED:  # llama.cpp looks for these before it marks the spaces
             tokens[index] = tokens[index].replace("▁", " ")

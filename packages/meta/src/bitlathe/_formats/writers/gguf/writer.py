@@ -17,16 +17,17 @@ from gguf import GGUFValueType
 from torch import Tensor
 
 from bitlathe._checkpoint.files import METHOD
-from bitlathe._formats.gguf.families import FAMILIES
+from bitlathe._conversion.gguf.draft import Draft
+from bitlathe._conversion.gguf.names import gguf_name
+from bitlathe._conversion.gguf.steps import SIZES, UNIT_DIMENSIONS
+from bitlathe._conversion.outgoing import Outgoing, language_model, split_experts
+from bitlathe._families.registry import FAMILIES
 from bitlathe._formats.gguf.header import read_header
-from bitlathe._formats.gguf.names import gguf_name
 from bitlathe._formats.writers.gguf.blocks import packed, type_of
-from bitlathe._formats.writers.gguf.draft import Draft
-from bitlathe._formats.writers.gguf.families import COMMON, MODEL_TYPES
 from bitlathe._formats.writers.gguf.tokenizer import tokenizer_keys
-from bitlathe._formats.writers.outgoing import Outgoing, language_model, split_experts
 from bitlathe_core.errors import CheckpointError
 
+_WRITTEN = {family.model_type: family.gguf for family in FAMILIES if family.gguf}
 _AUTHOR = "general.quantized_by"
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ONLY_FLOAT32 = re.compile(r"ffn_gate_inp|\.bias$")
@@ -47,21 +48,22 @@ class Plan(NamedTuple):
 
 def plan(model: Any, tokenizer: Any, mix: str | None) -> Plan:
     """`mix` is the `gguf_type` that the model was quantized to, if that is known."""
-    tensors = language_model(model, "gguf", MODEL_TYPES)
+    tensors = language_model(model, "gguf", _WRITTEN)
     config = model.config.get_text_config()
-    architecture, steps = MODEL_TYPES[config.model_type]
+    family = _WRITTEN[config.model_type]
+    architecture = family.architecture
     draft = Draft(architecture, config, {})
-    for key, tensor in split_experts(tensors, interleaved=architecture == "gpt-oss").items():
-        if (name := gguf_name(key, FAMILIES[architecture].names)) is None:
+    for key, tensor in split_experts(tensors, model).items():
+        if (name := gguf_name(key, family.names)) is None:
             raise ValueError(
                 f"save: llama.cpp's {architecture} has no place for {tensor.key}; remove it, or "
                 "leave out format"
             )
         draft.tensors[name] = tensor
-    for step in (*COMMON, *steps):
-        step(draft)
+    for step in (SIZES, UNIT_DIMENSIONS, *family.steps):
+        step.write(draft)
     keys = {f"{architecture}.{key}": value for key, value in draft.keys.items()}
-    keys |= tokenizer_keys(tokenizer, architecture, draft.keys["vocab_size"], _ends(model))
+    keys |= tokenizer_keys(tokenizer, family, draft.keys["vocab_size"], _ends(model))
     typed = {name: (tensor, _type(name, tensor)) for name, tensor in draft.tensors.items()}
     keys |= {
         "general.type": "model",

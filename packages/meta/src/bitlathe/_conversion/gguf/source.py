@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bitlathe._formats.entry import Entry
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.entry import Entry
+from bitlathe._conversion.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Source:
     def layers(self) -> int:
         return int(self.config["num_hidden_layers"])
 
+    def size(self, key: str) -> int:
+        return self.keys.integer(key)
+
     def named(self, pattern: str) -> list[str]:
         return [name for name in self.tensors if re.search(pattern, name)]
 
@@ -34,11 +37,3 @@ class Source:
     def drop(self, pattern: str) -> None:
         for name in self.named(pattern):
             del self.tensors[name]
-
-    def sliding_layers(self, period: int) -> list[str]:
-        """`layer_types`. By default the last of each `period` layers sees all of the context."""
-        key = "attention.sliding_window_pattern"
-        if not isinstance(flags := self.keys.get(key), list):
-            period = self.keys.integer(key, default=period, least=0)
-            flags = [not period or (layer + 1) % period for layer in range(self.layers)]
-        return ["sliding_attention" if flag else "full_attention" for flag in flags]

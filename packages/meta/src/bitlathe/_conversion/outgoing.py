@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitlathe._checkpoint.state import unique_state
 from bitlathe._weight.weight import QuantizedWeight
@@ -134,9 +134,10 @@ def config_content(config: Any, model: Any) -> dict[str, Any]:
     return content
 
 
-def split_experts(tensors: Mapping[str, Outgoing], *, interleaved: bool) -> dict[str, Outgoing]:
+def split_experts(tensors: Mapping[str, Outgoing], model: nn.Module) -> dict[str, Outgoing]:
     """With each `experts.gate_up_proj` as `gate_proj` and `up_proj`, and its bias likewise."""
     result = {}
+    interleaved = not all(getattr(each, "is_concatenated", True) for each in model.modules())
     for key, tensor in tensors.items():
         if "experts.gate_up_proj" not in key:
             result[key] = tensor

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from bitlathe._formats.writers.outgoing import Outgoing
+from bitlathe._conversion.outgoing import Outgoing
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Draft:
     """Without the architecture's prefix. A value's Python type gives its type in the file."""
     warnings: list[str] = field(default_factory=list)
     """Of the settings that llama.cpp is known to ignore in a family's published models."""
+
+    def size(self, key: str) -> int:
+        return int(self.keys[key])
 
     def named(self, pattern: str) -> list[str]:
         return [name for name in self.tensors if re.search(pattern, name)]

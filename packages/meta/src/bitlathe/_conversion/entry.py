@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitlathe._checkpoint.files import METHOD
 from bitlathe._checkpoint.location import Folder
-from bitlathe._formats.settings import Settings
+from bitlathe._conversion.settings import Settings
 from bitlathe.nn._state import Header
 from bitlathe_core.format import PLAIN, Encoding, StoredWeight, WeightInfo
 

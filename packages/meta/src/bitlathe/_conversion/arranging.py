@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bitlathe._backends.widening import even_table, widen, widened_info
-from bitlathe._formats.affine import narrow
-from bitlathe._formats.entry import Entry, Expansion, Kind, Packed
+from bitlathe._conversion.entry import Entry, Expansion, Kind, Packed
+from bitlathe._conversion.narrowing import narrow
 from bitlathe_core.errors import CheckpointError
 from bitlathe_core.format import StoredWeight, dequantize, pack_codes, unpack_codes
 

@@ -1,0 +1,64 @@
+"""Gemma 3, whose sliding layers have a rotation of their own."""
+
+from __future__ import annotations
+
+from bitlathe._conversion import mlx
+from bitlathe._conversion.gguf import steps
+from bitlathe._conversion.gguf.draft import Draft
+from bitlathe._conversion.gguf.source import Source
+from bitlathe._conversion.gguf.step import (
+    Step,
+    number,
+)
+from bitlathe._families import gemma2
+from bitlathe._families.family import Family, Gguf, Mlx
+
+_CAP = number("final_logit_softcapping", "final_logit_softcapping")
+
+
+def _read_local_rope(source: Source) -> None:
+    keys, config = source.keys, source.config
+    local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", default=1e4)}
+    config["rope_parameters"] = {
+        "full_attention": config["rope_parameters"],
+        "sliding_attention": local,
+    }
+
+
+def _write_local_rope(draft: Draft) -> None:
+    local = draft.config.rope_parameters["sliding_attention"]
+    if local["rope_type"] != "default":
+        draft.refuse("rope_type", local["rope_type"], "default, in sliding layers")
+    draft.keys["rope.freq_base_swa"] = float(local["rope_theta"])
+
+
+LOCAL_ROPE = Step(_read_local_rope, _write_local_rope)
+OPTIONAL_CAP = Step(
+    lambda source: _CAP.read(source) if source.keys.get("final_logit_softcapping") else None,
+    lambda draft: _CAP.write(draft) if draft.config.final_logit_softcapping else None,
+)
+
+
+def _local_rope_for_mlx(draft: mlx.Draft) -> None:
+    local = draft.config.rope_parameters["sliding_attention"]
+    draft.content["rope_local_base_freq"] = local["rope_theta"]
+
+
+_LAYERS = (
+    *gemma2.layers(depth_of_27b=62),
+    steps.windows(period=6, default=0),
+    LOCAL_ROPE,
+    OPTIONAL_CAP,
+)
+
+GEMMA3 = Family(
+    "Gemma 3",
+    "gemma3_text",
+    "gemma3.Gemma3TextModel",
+    "Gemma3ForCausalLM",
+    Gguf("gemma3", _LAYERS, gemma2.NAMES),
+    Mlx(
+        (mlx.ANY_ROPE, mlx.full_attention_every("sliding_window_pattern"), _local_rope_for_mlx),
+        fits_float16=False,
+    ),
+)

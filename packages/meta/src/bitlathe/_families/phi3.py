@@ -1,0 +1,49 @@
+"""Phi-3 and Phi-4, which join their projections."""
+
+from __future__ import annotations
+
+from bitlathe._conversion import mlx
+from bitlathe._conversion.arranging import concatenate
+from bitlathe._conversion.gguf import steps
+from bitlathe._conversion.gguf.rope import (
+    partial_rope,
+)
+from bitlathe._conversion.gguf.source import Source
+from bitlathe._conversion.gguf.step import (
+    Step,
+)
+from bitlathe._families.family import Family, Gguf, Mlx
+
+
+def _read_joined(source: Source) -> None:
+    """llama.cpp ignores its sliding window."""
+    config, tensors = source.config, source.tensors
+    config["original_max_position_embeddings"] = config["rope_parameters"].get(
+        "original_max_position_embeddings", config["max_position_embeddings"]
+    )
+    for name in source.named(r"\.attn_q\."):
+        names = [name.replace("attn_q", f"attn_{part}") for part in "qkv"]
+        parts = [tensors.pop(each) for each in names if each in tensors]
+        tensors[name.replace("attn_q", "attn_qkv")] = concatenate(name, parts, 0)
+
+
+PHI3 = Family(
+    "Phi-3, Phi-4",
+    "phi3",
+    "phi3.Phi3Model",
+    "Phi3ForCausalLM",
+    Gguf(
+        "phi3",
+        (
+            steps.EPSILON,
+            steps.SILU,
+            steps.NO_WINDOW,
+            steps.HEADS_FILL_THE_WIDTH,
+            partial_rope("longrope"),
+            Step(_read_joined),
+        ),
+        {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+        stripping_names=("phi3", "phi-3"),
+    ),
+    Mlx((mlx.rope("linear", "longrope"), mlx.no_window)),
+)

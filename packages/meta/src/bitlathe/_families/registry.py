@@ -1,0 +1,68 @@
+"""Finding a model's family."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bitlathe._conversion.settings import Settings
+from bitlathe._families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+    step3p5,
+)
+from bitlathe._families.family import Family, Gguf
+
+FAMILIES = (
+    *(llama.LLAMA, mistral.MISTRAL, mixtral.MIXTRAL, ministral3.MINISTRAL3),
+    *(smollm3.SMOLLM3, granite.GRANITE, phi3.PHI3),
+    *(qwen2.QWEN2, qwen2_moe.QWEN2_MOE, qwen2.QWEN2_VL, qwen2.QWEN2_5_VL),
+    *(qwen3.QWEN3, qwen3_moe.QWEN3_MOE, qwen3.QWEN3_VL, qwen3_moe.QWEN3_VL_MOE),
+    *(qwen3_5.QWEN3_NEXT, qwen3_5.QWEN3_5, qwen3_5.QWEN3_5_MOE),
+    *(gemma2.GEMMA2, gemma3.GEMMA3, gemma4.GEMMA4),
+    *(gpt_oss.GPT_OSS, lfm2.LFM2, gpt2.GPT2, step3p5.STEP3P5),
+)
+"""Of those that share an architecture in GGUF, the plainest comes first."""
+
+_BY_TYPE = {family.model_type: family for family in FAMILIES}
+_BY_BACKBONE = {family.backbone: family for family in FAMILIES}
+
+
+def family_of_type(model_type: object) -> Family | None:
+    """By the `model_type` of a language model's config, or of one that holds such a config."""
+    return _BY_TYPE.get(str(model_type)) or _BY_TYPE.get(f"{model_type}_text")
+
+
+def family_of_class(kind: type) -> Family | None:
+    """By its backbone's exact class. A subclass or a copy may compute something else."""
+    package, _, folder = kind.__module__.rpartition(".modeling_")
+    is_own = package == f"transformers.models.{folder}"
+    return _BY_BACKBONE.get(f"{folder}.{kind.__qualname__}") if is_own else None
+
+
+def family_of_gguf(metadata: Settings) -> tuple[Family, Gguf, Settings]:
+    """With its description of such files, and the keys under the file's architecture."""
+    readers: dict[str, list[tuple[Family, Gguf]]] = {}
+    for family in FAMILIES:
+        if gguf := family.gguf:
+            for name in (gguf.architecture, *gguf.aliases):
+                readers.setdefault(name, []).append((family, gguf))
+    architecture = metadata.word("general.architecture", among=readers)
+    keys = replace(metadata, prefix=f"{architecture}.")
+    special = [it for it in readers[architecture] if it[1].recognizes and it[1].recognizes(keys)]
+    return *(special[-1] if special else readers[architecture][0]), keys
