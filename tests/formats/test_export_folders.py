@@ -159,7 +159,7 @@ def test_the_float_original_is_kept_and_our_exports_are_replaced(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         bitlathe.save(model, path=tmp_path, format=CT)
-        bitlathe.save(bitlathe.load(tmp_path), folder=tmp_path)
+        bitlathe.save(bitlathe.load(tmp_path), tmp_path)
     assert_comes_back(model, tmp_path)
     assert "bitlathe_export" not in config_of(tmp_path)
     assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]

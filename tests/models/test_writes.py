@@ -6,6 +6,7 @@ from models.zoo import IDS, is_quantized, llama, logits, quantized_net, quantize
 from torch import nn
 from weights.oracle import error, values
 
+import bitlathe
 from bitlathe.nn import Linear
 
 NEW = torch.linspace(-1, 1, 7 * 40).view(7, 40)
@@ -147,3 +148,13 @@ def test_dlpack_is_refused_since_there_are_no_floats_to_share():
     for tensor in (weight, weight.detach()):
         with pytest.raises(BufferError, match="dequantize"):
             torch.from_dlpack(tensor)
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale_bits": 8}, {"gguf_type": "Q6_K"}])
+def test_a_power_of_two_keeps_a_weight_quantized(settings):
+    bitlathe.quantize(layer := torch.nn.Linear(256, 8), **settings)
+    weight, before = layer.weight, layer.weight.dequantize()
+    weight.div_(2**12)  # float16 cannot hold such scales
+    assert torch.equal(weight.quantized.dequantize(), before / 2**12)
+    weight.mul_(2**13)
+    assert torch.equal(layer.weight.quantized.dequantize(), before * 2)

@@ -1,6 +1,6 @@
 """Writes one of each thing that users can store, with the installed bitlathe.
 
-    python tests/released/make_fixtures.py FOLDER
+    python tests/released/make_fixtures.py FOLDER [generated]
 
 Run it once for a new stored format, with the oldest supported torch, whose files the later ones
 read. Never write an existing folder again: it stands for the files that users have.
@@ -73,5 +73,26 @@ def main(folder):
     torch.save(expected, folder / "expected.pt")
 
 
+def generated(folder):
+    """Models that have run in the native decoder, and the caches that they filled."""
+    torch.manual_seed(0)
+    small = TEXT | {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    small |= {"tie_word_embeddings": True}
+    sliding = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+    expected = {"transformers": tf.__version__}
+    for name, model in {
+        "llama": tf.LlamaForCausalLM(tf.LlamaConfig(**small)),
+        "gemma3": tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**small, **sliding)),
+        "gemma2": tf.Gemma2ForCausalLM(tf.Gemma2Config(**small, **sliding)),  # in pieces
+    }.items():
+        model, twin = quantized_with_twin(model.eval(), group_size=16)
+        with torch.no_grad():
+            model.generate(IDS[:1], max_new_tokens=4, do_sample=False)
+            cache = model(IDS[:, :-1]).past_key_values
+            torch.save({"model": model, "cache": cache}, folder / f"generated-{name}.pt")
+            expected[name] = twin(IDS).logits
+    torch.save(expected, folder / "generated-expected.pt")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (generated if sys.argv[2:] else main)(Path(sys.argv[1]))

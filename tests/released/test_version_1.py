@@ -9,7 +9,6 @@ import transformers
 from choice.helpers import python
 from docs.example_backend import assert_conforms, assert_is_chosen, install
 from models.zoo import IDS, is_quantized
-from packaging.version import Version
 from released.modules import Net
 from weights.oracle import error
 
@@ -17,11 +16,7 @@ import bitlathe
 
 FOLDER = Path(__file__).with_name("version-1")
 EXPECTED = torch.load(FOLDER / "expected.pt")
-not_older = pytest.mark.skipif(
-    Version(transformers.__version__) < Version(EXPECTED["transformers"]),
-    reason="an older transformers cannot unpickle its own newer Mixtral, quantized or not",
-)
-each_model = pytest.mark.parametrize("name", [pytest.param("mixtral", marks=not_older), "gpt2"])
+each_model = pytest.mark.parametrize("name", ["mixtral", "gpt2"])
 
 
 def unpickle(name):

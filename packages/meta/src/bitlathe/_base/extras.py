@@ -12,7 +12,7 @@ from bitlathe_core import require_package
 def require_transformers() -> None:
     """Raises an ImportError that names the extra."""
     require_package(
-        "transformers", ">=5.20", module="transformers", fix='pip install "bitlathe[models]"'
+        "transformers", ">=5.27", module="transformers", fix='pip install "bitlathe[models]"'
     )
 
 

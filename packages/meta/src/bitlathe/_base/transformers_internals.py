@@ -51,10 +51,8 @@ def parse_config(kind: Any, content: dict[str, Any]) -> Any:
 
 def build_on_meta(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     """The model with no values, and with the dtypes that `from_pretrained` would give it."""
-    # Older releases default to sdpa for Gemma 2, which silently leaves its scores uncapped.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     with BUILDING, torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        model = kind._from_config(config, dtype=dtype, attn_implementation=attention)
+        model = kind._from_config(config, dtype=dtype)
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
@@ -90,11 +88,6 @@ def ignore_patterns(model: Any, patterns: Iterable[str]) -> None:
 
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
-
-
-def commit_of(config: Any) -> str | None:
-    """The commit on the Hub that a model came from. Only older releases record it."""
-    return getattr(config, "_commit_hash", None)
 
 
 def causal_class_name(model_type: str) -> str | None:

@@ -55,7 +55,7 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
     problem = "the model came with none"
     if tokenizer is None and is_pretrained(model) and model.name_or_path:
         try:
-            tokenizer = tokenizer_of(_origin(model))
+            tokenizer = tokenizer_of(ModelSource("save", str(model.name_or_path), {}))
         except CheckpointError as error:
             problem = str(error)
     plan = plan_gguf(model, tokenizer)
@@ -69,14 +69,6 @@ def write_gguf(model: Any, path: Path, tokenizer: Any) -> None:
 def tokenizer_of(source: ModelSource) -> Any:
     """As the GGUF writer takes it. That of a GGUF file is copied, key for key."""
     return source.checkpoint.origin if source.checkpoint.format == "gguf" else source.tokenizer()
-
-
-def _origin(model: Any) -> ModelSource:
-    from bitlathe._base.transformers_internals import commit_of
-
-    name = str(model.name_or_path)
-    revision = None if Path(name).exists() else commit_of(model.config)
-    return ModelSource("save", name, {}, revision=revision)
 
 
 def _check_is_pretrained(model: Any, format: str) -> None:

@@ -30,7 +30,7 @@ from bitlathe._checkpoint.manifest import (
 from bitlathe._checkpoint.staging import staging
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import write_shards
-from bitlathe._families.rwkv import undo_rescaling
+from bitlathe._families.rwkv import as_trained
 from bitlathe._models.exporting import check_target, plan_folder, write_gguf
 from bitlathe._models.libraries import inner_transformer, is_diffusers
 from bitlathe.nn._tensor import QuantizedTensor
@@ -59,19 +59,17 @@ bitlathe wrote this folder in the {format} format, and is not needed to run it:
 
 def save(
     model: nn.Module,
-    path: Source | None = None,
+    path: Source,
     *,
     tokenizer: Any = None,
     max_shard_bytes: int = 10**9,
     format: str | None = None,
-    folder: Source | None = None,
 ) -> None:
     """Writes a model as a folder of safetensors files and a config.json, for `bitlathe.load`.
 
     With `format` it writes another tool's instead: "gguf", which is one file, "mlx" or
     "compressed-tensors". That holds the same weights exactly, or the model is refused before
-    anything is written; `quantize(format=...)` makes weights that fit. `folder` is another name
-    for `path`.
+    anything is written; `quantize(format=...)` makes weights that fit.
 
     A transformers model gets `tokenizer` (or a processor) with it, by default the one that it came
     with. If the save fails or is interrupted, the path keeps what it had. Files in the way that
@@ -82,12 +80,9 @@ def save(
         raise ValueError(f"save: max_shard_bytes must be 1 or more, got {max_shard_bytes!r}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"save: tokenizer must have save_pretrained, got {tokenizer!r}")
-    given = [each for each in (path, folder) if each is not None]
-    if len(given) != 1:
-        raise TypeError(f"save: give one path to write, got path={path!r} and folder={folder!r}")
-    if given[0] == "":
+    if path == "":
         raise NotADirectoryError("save: '' is not a folder; name a folder to write")
-    target = Path(given[0]).expanduser()
+    target = Path(path).expanduser()
     check_target("save", target, format)
     if format is None and target.suffix.lower() == ".gguf":
         warnings.warn(
@@ -119,12 +114,12 @@ def write_model(
     others = (p for module in list(model.children())[1:] for p in module.parameters())
     if inner and not any(isinstance(p, QuantizedTensor) for p in others):
         model = inner[1]
-    undo_rescaling(model)
-    if format is None:
-        state, tied = unique_state(model)
-        pieces = [stored_piece(name, tensor) for name, tensor in state.items()]
-    else:
-        config, pieces = plan_folder(model, format)
+    with as_trained(model):
+        if format is None:
+            state, tied = unique_state(model)
+            pieces = [stored_piece(name, tensor) for name, tensor in state.items()]
+        else:
+            config, pieces = plan_folder(model, format)
     extras = {} if tokenizer is None else {"tokenizer_given": True}
     with staging(path) as new:
         if format is None:
@@ -187,8 +182,6 @@ def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 def _copy_companions(model: Any, origin: str, folder: Path, with_tokenizer: bool) -> None:
     """Copies what came with the model from its folder, its GGUF file or its name on the Hub."""
-    from bitlathe._base.transformers_internals import commit_of
-
     try:
         if Path(origin).is_file():
             from bitlathe._formats.gguf.tokenizer import read_tokenizer
@@ -196,7 +189,7 @@ def _copy_companions(model: Any, origin: str, folder: Path, with_tokenizer: bool
             if with_tokenizer:
                 _write_tokenizer(read_tokenizer(Path(origin)), folder)
             return
-        source = locate(origin, commit_of(model.config))
+        source = locate(origin)
         names = tokenizer_files(source) if with_tokenizer else []
         # Modules that pool an encoder's outputs do not belong to a classifier built on it.
         architectures = saved_config(source.path).get("architectures")

@@ -18,6 +18,7 @@ from bitlathe._checkpoint.files import METHOD
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import plain_tensors
 from bitlathe._decoder.attach import detach, unfused
+from bitlathe._families.rwkv import as_trained
 from bitlathe.nn._slots import restoring_floats
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe.transformers._config import BitlatheConfig
@@ -51,8 +52,7 @@ class BitlatheQuantizer(HfQuantizer):
         # which reads the other tensors itself. transformers would read them all ahead.
         self.pre_quantized = False
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        """Newer releases of transformers also pass the model."""
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if not isinstance(self._loading, FromStored):
             return weight_conversions
         # Our files hold tensors as the model does, though perhaps under an older release's names.
@@ -81,7 +81,8 @@ class BitlatheQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if has_adapter(model):  # only the adapter is saved
             return model.state_dict(keep_vars=True), {}
-        state, _ = unique_state(model)
+        with as_trained(model):
+            state, _ = unique_state(model)
         config = self.quantization_config
         description = describe(state, (config.bits, config.group_size))
         config._exceptions = description["exceptions"]

@@ -53,6 +53,8 @@ def eager(
         result = func(*args, **kwargs)
         args[0]._trains = args[0].requires_grad
         return result
+    elif writes.rescale(func, args, kwargs):
+        return args[0]
     for target in writes.targets(func, args, kwargs):
         if isinstance(target, QuantizedTensorBase):
             if target.is_meta:  # there are no values to change

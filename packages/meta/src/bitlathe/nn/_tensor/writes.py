@@ -1,11 +1,12 @@
 """Writes to a quantized tensor. Each takes effect or raises; none is lost.
 
 Rounding the new values again would lose most of a small change, such as a merged adapter, so a
-written tensor becomes a float one.
+written tensor becomes a float one. Only a power of two changes the scales instead.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from bitlathe._base.torch_internals import (
     swap_tensor_impl,
     tree_leaves,
 )
+from bitlathe._weight.weight import QuantizedWeight
 from bitlathe.nn._tensor.base import QuantizedTensorBase
+from bitlathe_core.format import StoredWeight, join_levels, split_levels
 
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
@@ -66,6 +69,38 @@ def set_data(tensor: QuantizedTensorBase, values: object) -> None:
     with torch.inference_mode(False):
         plain = values.as_subclass(Tensor).detach()
         replace_in_place(tensor, plain.clone() if plain.is_inference() else plain)
+
+
+def rescale(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Does `weight.mul_` or `weight.div_` by a power of two, and says whether the call was that."""
+    if func not in (Tensor.mul_, Tensor.div_) or kwargs or len(args) != 2:
+        return False
+    tensor, number = args
+    if type(number) not in (int, float) or not 2**-16 <= number <= 2**16:
+        return False
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor._trains  # type: ignore[attr-defined]
+    if math.frexp(number)[0] != 0.5 or not is_frozen or tensor._parent or tensor.is_meta:
+        return False
+    if number != 1:
+        factor = number if func is Tensor.mul_ else 1 / number
+        replace_in_place(tensor, tensor._like(_times(tensor.quantized, factor)))
+    return True
+
+
+def _times(weight: QuantizedWeight, factor: float) -> QuantizedWeight:
+    """The scales become float32 if their own dtype would round the product."""
+    info, (codes, *parts) = weight._info, weight._stored()
+    is_joined = bool(info.encoding.block_groups)
+    levels = [split_levels(it, info) if is_joined and it.numel() else (None, it) for it in parts]
+    products = [floats.float() * factor for _, floats in levels]
+    if not all(torch.equal(it.to(info.scale_dtype).float(), it) for it in products):
+        info = info._replace(scale_dtype=torch.float32)
+    dtype = info.stored_rows[1][0]
+    scales, offsets = (
+        it.to(dtype) if multiples is None else join_levels(multiples, it.to(info.scale_dtype))
+        for (multiples, _), it in zip(levels, products, strict=True)
+    )
+    return QuantizedWeight._pack(StoredWeight(codes, scales, offsets), info, weight.perm)
 
 
 def make_float(tensor: QuantizedTensorBase) -> None:
