@@ -15,10 +15,9 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import bitlathe
-from bitlathe._decoder.batching import advance, new_cache
 
 TOPICS = ("objects", "naming", "exceptions", "types")
 
@@ -44,8 +43,9 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def logits_by_steps(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    cache = new_cache(model)
-    return torch.cat([advance(model, [cache], [[token]]) for token in tokens[0].tolist()])
+    cache = DynamicCache(config=model.config)
+    with torch.no_grad():
+        return torch.cat([model(token[None], cache=cache).logits[0] for token in tokens.T])
 
 
 def layer_errors(default: Any, exact: Any, tokens: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ add_library(bitlathe_cpu STATIC
   csrc/activations.cpp csrc/dequantize.cpp csrc/isa.cpp csrc/layout.cpp csrc/multiply.cpp
   csrc/pack.cpp csrc/peaks.cpp csrc/plan.cpp csrc/quantize.cpp
   csrc/decoder/attention.cpp csrc/decoder/decoder.cpp csrc/decoder/experts.cpp
-  csrc/decoder/program.cpp)
+  csrc/decoder/program.cpp csrc/decoder/recurrent.cpp)
 bitlathe_target_defaults(bitlathe_cpu)
 target_include_directories(bitlathe_cpu INTERFACE csrc)
 

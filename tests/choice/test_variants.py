@@ -8,7 +8,7 @@ import bitlathe
 from bitlathe._backends.choice import choose, choose_for_experts
 from bitlathe._doctor import examine, render
 from bitlathe_core.contract import LinearCall
-from bitlathe_core.decoder import DecodeCall
+from bitlathe_core.decoder import OPERATIONS, DecodeCall
 from bitlathe_core.format import WeightInfo
 from bitlathe_core.testing._suite import GRIDS
 
@@ -115,28 +115,35 @@ def test_use_keeps_the_backward_pass_on_its_thread(site):
 
 WRONG_DECODER = """
     operations = ("decode",)
+    decode_operations = {operations}
 
     def select(self, call):
         kernel = CpuBackend().select(call)
-        has_it = any(type(it).__name__ == {kind!r} for it in call.program.operations)
-        factor = 1.2 if has_it and call.dtype == {dtype} else 1
-        return Kernel("decoder", lambda x, step: kernel.run(x, step) * factor, kernel.layout)
+        factor = 1.2 if {kind!r} in call.program.kinds and call.dtype == {dtype} else 1
+
+        def run(x, step):
+            result = kernel.run(x, step)
+            return result._replace(output=result.output * factor)
+
+        return Kernel("decoder", run, kernel.layout)
 """
 
 
-def install_wrong_decoder(site, kind, dtype):
-    body = WRONG_DECODER.format(kind=kind, dtype=dtype)
+def install_wrong_decoder(site, kind, dtype, operations=OPERATIONS):
+    body = WRONG_DECODER.format(kind=kind, dtype=dtype, operations=operations)
     site.install("bad", body, preamble="from bitlathe_cpu._backend import CpuBackend")
 
 
 def decoder_for(kind, dtype):
     """The kernel for the first program of the conformance suite that has such an operation."""
     programs = (case.call(CPU).program for case in GRIDS["decode"](False))
-    program = next(it for it in programs if kind in [type(op).__name__ for op in it.operations])
+    program = next(it for it in programs if kind in it.kinds)
     return choose(DecodeCall, CPU, dtype, False, program).name
 
 
-@pytest.mark.parametrize("kind", ["RmsNorm", "Project", "Experts", "Attention"])
+@pytest.mark.parametrize(
+    "kind", ["RmsNorm", "Gather", "Head", "Project", "Experts", "Attention", "DeltaRule"]
+)
 def test_a_wrong_decoder_is_declined_only_for_the_programs_that_it_gets_wrong(site, kind):
     install_wrong_decoder(site, kind, torch.bfloat16)
     with bitlathe.use("bad"):
@@ -144,6 +151,16 @@ def test_a_wrong_decoder_is_declined_only_for_the_programs_that_it_gets_wrong(si
             decoder_for(kind, torch.bfloat16)
         assert decoder_for(kind, torch.float32) == "decoder"
         assert decoder_for("Gate" if kind == "Project" else "Project", torch.bfloat16) == "decoder"
+
+
+@pytest.mark.parametrize(
+    ("operations", "reason"),
+    [((), "written for an older bitlathe"), (("Convolve",), "its decoder has no DeltaRule")],
+)
+def test_a_decoder_is_never_given_an_operation_that_it_does_not_list(site, operations, reason):
+    install_wrong_decoder(site, "none", torch.float32, operations)
+    with bitlathe.use("bad"), pytest.raises(bitlathe.NoBackendError, match=reason):
+        decoder_for("DeltaRule", torch.float32)
 
 
 def test_the_doctor_tests_decoders(site):

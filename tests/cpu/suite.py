@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 
 from bitlathe_core.testing import Conformance
-from bitlathe_core.testing._decoder_cases import AttentionCase, ExpertsCase, ProjectCase
+from bitlathe_core.testing._decoder_cases import ExpertsCase, ProjectCase
 from bitlathe_core.testing._format2_cases import ENCODINGS, EncodedLinearCase
 from bitlathe_core.testing._weight_cases import Inputs, LinearCase
 
@@ -56,17 +56,9 @@ class MatrixUnitConformance(Conformance):
         for bits, encoding in zip(cycle((4, 3, 6, 2, 4)), [*ENCODINGS] * 2):
             weight = bits, 32, (35, 570), torch.float32, torch.float16
             cases.append(EncodedLinearCase(*weight, 96, False, True, "lossless", encoding))
-        attention = (
-            ((6, 2), 64, ((0, 100),), None, False),
-            ((4, 1), 40, ((500, 70), (3, 1), (255, 9)), None, True),
-            ((2, 2), 80, ((300, 33),), 70, False),
-            ((16, 1), 16, ((700, 1), (64, 2)), 600, True),
-            ((1, 1), 6, ((0, 290),), 5, True),
-        )
         return [
             *{type(case): case for case in super().cases()}.values(),
             *cases,
-            *(AttentionCase(torch.float32, False, *settings) for settings in attention),
             ProjectCase(torch.float32, False, 100, 200, (3, 8, None), 4),
             ExpertsCase(torch.float32, False, 400, 4, 2, "silu"),
         ]

@@ -6,12 +6,11 @@ import warnings
 import pytest
 import torch
 from cuda.stand_in.machine import DEVICE
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import bitlathe
 from bitlathe._base.capture import capture
-from bitlathe._decoder import graphs
-from bitlathe._decoder.batching import advance, new_cache
+from bitlathe._engine import graphs
 
 TOKENS = torch.randint(64, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -32,18 +31,24 @@ def count_forwards(model):
     return calls
 
 
+def advance(model, cache, tokens):
+    row = graphs.step(model, cache, tokens)
+    ids = torch.tensor([tokens], device=DEVICE)
+    return graphs.logits_of(model, ids, cache)[0] if row is None else row[None]
+
+
 def check_steps(model, cache, end, tokens=TOKENS, oracle=None):
     """One token at a time, from the cache's length to `end`."""
     start = cache.get_seq_length()
-    got = torch.cat([advance(model, [cache], [[token]]) for token in tokens[start:end]])
+    got = torch.cat([advance(model, cache, [token]) for token in tokens[start:end]])
     ids = torch.tensor([tokens[:end]], device=DEVICE)
     expected = (oracle or model).forward(ids, use_cache=False).logits[0, start:]
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
 
 
 def after_prompt(model, length=5):
-    cache = new_cache(model)
-    advance(model, [cache], [TOKENS[:length]])
+    cache = DynamicCache(config=model.config)
+    advance(model, cache, TOKENS[:length])
     return cache
 
 
@@ -93,7 +98,7 @@ def test_the_cache_can_be_copied_cropped_and_given_a_prompt():
     check_steps(model, cache, 14)
     cache.crop(-5)
     check_steps(model, cache, 11, other_tokens)
-    advance(model, [cache], [other_tokens[11:20]])
+    advance(model, cache, other_tokens[11:20])
     check_steps(model, cache, 23, other_tokens)
 
 

@@ -75,7 +75,7 @@ CHANGES = {
     "norm written": (lambda m: layer(m).input_layernorm.weight.data.mul_(2), ""),
     "norm's data": (lambda m: setattr(m.model.norm.weight, "data", torch.arange(64.0)), ""),
     "norm assigned": (load_other_norm, ""),
-    "norm parametrized": (parametrize, "norm has a weight that is no parameter"),
+    "norm parametrized": (parametrize, "ParametrizedLlamaRMSNorm"),
     "epsilon": (lambda m: setattr(layer(m).input_layernorm, "variance_epsilon", 1.0), ""),
     "weight written": (lambda m: layer(m).mlp.down_proj.weight.mul_(2), ""),
     "weight transposed": (transpose_data, "has a transposed weight"),
@@ -125,6 +125,9 @@ def test_a_hook_on_all_modules_sees_them_all():
         (modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
         (modeling_llama.LlamaRMSNorm, "forward", lambda self, x: x),
         (modeling_llama.LlamaDecoderLayer, "forward", lambda self, x, **_: x),
+        (nn.functional, "silu", lambda x, inplace=False: x.tanh()),
+        (nn.functional, "scaled_dot_product_attention", lambda queries, *_, **__: queries),
+        (tf.DynamicCache, "update", lambda self, keys, values, *_, **__: (keys, -values)),
     ],
 )
 def test_a_patch_of_transformers_takes_effect(monkeypatch, owner, name, patch):
@@ -133,6 +136,26 @@ def test_a_patch_of_transformers_takes_effect(monkeypatch, owner, name, patch):
     monkeypatch.setattr(owner, name, patch)
     assert_same_logits(model, twin)
     assert "patched" in why(model)
+
+
+def test_a_registered_mask_takes_effect(monkeypatch):
+    def sees_all(batch_size, q_length, kv_length, **_):
+        return torch.ones(batch_size, 1, q_length, kv_length, dtype=torch.bool)
+
+    model, twin = pair()
+    assert_same_logits(model, twin)
+    monkeypatch.setitem(tf.AttentionMaskInterface._global_mapping, "sdpa", sees_all)
+    assert_same_logits(model, twin)
+    assert "sdpa has been replaced" in why(model)
+
+
+def test_a_method_that_is_set_on_one_module_takes_effect():
+    model, twin = pair("Gemma3")
+    assert_same_logits(model, twin)
+    for it in (model, twin):
+        it.model.norm._norm = torch.tanh
+    assert_same_logits(model, twin)
+    assert "_norm of its own" in why(model)
 
 
 def test_the_trial_step_catches_code_that_computes_something_else(monkeypatch):
@@ -245,7 +268,7 @@ def adapted(family="Llama", **options):
     return map(adapt, pair(family))
 
 
-@pytest.mark.parametrize("family", ["Llama", "Phi3", "Gemma3"])
+@pytest.mark.parametrize("family", ["Llama", "Phi3", "Gemma3", "Gemma4", "Qwen3_5", "Lfm2"])
 def test_adapters_stay_on_the_decoder(family, layer_calls):
     model, twin = adapted(family)
     for names in (["default"], ["second"], ["default", "second"]):
@@ -279,8 +302,7 @@ def test_adapters_that_the_decoder_lacks():
 
 
 OTHERS = {
-    "Qwen3_5": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
-    "Granite": {},
+    "Olmo2": {},
     "Olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 
@@ -298,11 +320,11 @@ def test_another_family_gets_fused_pieces(family, layer_calls):
 
 
 def test_a_piece_heeds_a_hook():
-    model, twin = quantized_with_twin(build("Granite"), group_size=32)
+    model, twin = quantized_with_twin(build("Olmo2"), group_size=32)
     assert_same_logits(model, twin)
     CHANGES["hook"][0](model), CHANGES["hook"][0](twin)
     assert_same_logits(model, twin)
-    assert "up_proj has a hook" in bitlathe.explain(model).declined["GraniteMLP"]
+    assert "up_proj has a hook" in bitlathe.explain(model).declined["Olmo2MLP"]
 
 
 def test_a_piece_gives_up_its_routing():

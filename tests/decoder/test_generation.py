@@ -9,18 +9,20 @@ import torch
 import transformers as tf
 from decoder.twins import (
     FAMILIES,
+    WITH_STATE,
     assert_same_generation,
     assert_same_logits,
     build,
     error,
     generate,
+    new_cache,
     pair,
     prompt,
 )
 from models.zoo import fill_from
 
 import bitlathe
-from bitlathe._decoder.batching import advance, new_cache
+from bitlathe._decoder.plans import BACKBONES
 
 
 def planned(layer_calls, *args, **options):
@@ -37,6 +39,12 @@ def gemma(layer_calls):
     assert not layer_calls
 
 
+@pytest.fixture(params=WITH_STATE)
+def each(request, layer_calls):
+    yield planned(layer_calls, request.param)
+    assert not layer_calls
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_long_generation_is_the_twins(family, layer_calls):
     model, twin = planned(layer_calls, family)
@@ -50,7 +58,7 @@ def test_the_default_precision_stays_close_token_by_token(family, layer_calls):
     ids, caches = prompt(tokens=70), [new_cache(model), new_cache(twin)]
     with torch.no_grad():
         ours, theirs = (
-            torch.cat([it(token[None], past_key_values=cache).logits for token in ids.T])
+            torch.cat([it(token[None], cache=cache).logits for token in ids.T])
             for it, cache in zip((model, twin), caches, strict=True)
         )
     assert (ours - theirs).norm() / theirs.norm() < 3e-3
@@ -95,8 +103,8 @@ def test_widths_may_differ_between_projections_and_some_may_be_float(layer_calls
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_ways_to_generate(gemma, options):
-    assert_same_generation(*gemma, prompt(tokens=56), 20, **options)
+def test_ways_to_generate(each, options):
+    assert_same_generation(*each, prompt(tokens=56), 20, **options)
 
 
 def test_one_model_drafts_for_another(gemma, layer_calls):
@@ -105,13 +113,14 @@ def test_one_model_drafts_for_another(gemma, layer_calls):
     assert torch.equal(ours.sequences, generate(twin, prompt(tokens=30), 20).sequences)
 
 
-def test_a_left_padded_batch(gemma):
+def test_a_left_padded_batch(each):
     mask = torch.arange(70) >= torch.tensor([[0], [5], [66]])
-    assert_same_generation(*gemma, prompt(3, 70), attention_mask=mask.long())
+    assert_same_generation(*each, prompt(3, 70), attention_mask=mask.long())
 
 
-def test_a_prompt_of_several_chunks(gemma):
-    assert_same_logits(*gemma, input_ids=prompt(3, 333))
+def test_a_prompt_of_several_chunks(each):
+    assert_same_logits(*each, input_ids=prompt(3, 333))
+    assert_same_logits(*each, input_ids=prompt(1, 600))
 
 
 def test_embeddings_and_positions_may_be_given(gemma):
@@ -127,13 +136,13 @@ def test_the_base_model_takes_arguments_in_order_and_returns_tuples(gemma):
 
 
 @pytest.mark.parametrize("way", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_of_a_cache_goes_its_own_way(gemma, way):
-    model, twin = gemma
+def test_a_copy_of_a_cache_goes_its_own_way(each, way):
+    model, twin = each
     with torch.no_grad():
         cache = model(start := prompt(tokens=70)).past_key_values
     for ending, held in (prompt(tokens=3), way(cache)), (prompt(tokens=4), cache):
         ids = torch.cat([start, ending], dim=1)
-        ours = generate(model, ids, past_key_values=held)
+        ours = generate(model, ids, cache=held)
         assert error(torch.stack(ours.logits), torch.stack(generate(twin, ids).logits)) < 1e-4
 
 
@@ -141,25 +150,26 @@ def test_writing_after_a_crop_leaves_a_copy_alone(gemma):
     model, twin = gemma
     ids, cache = prompt(tokens=140), new_cache(model)
     with torch.no_grad():
-        model(ids[:, :-1], past_key_values=cache)
+        model(ids[:, :-1], cache=cache)
         other = copy.deepcopy(cache)
         cache.crop(-130)
-        ours = model(prompt(tokens=100), past_key_values=cache).logits
+        ours = model(prompt(tokens=100), cache=cache).logits
         theirs = twin(torch.cat([ids[:, :9], prompt(tokens=100)], dim=1)).logits[:, 9:]
         assert error(ours, theirs) < 1e-4
-        assert (
-            error(model(ids[:, -1:], past_key_values=other).logits, twin(ids).logits[:, -1:]) < 1e-4
-        )
+        assert error(model(ids[:, -1:], cache=other).logits, twin(ids).logits[:, -1:]) < 1e-4
 
 
-@pytest.mark.parametrize("with_config", [True, False])
-def test_a_cache_passes_between_the_decoder_and_ordinary_code(gemma, with_config):
-    model, twin = gemma
+@pytest.mark.parametrize(
+    ("family", "with_config"), [("Gemma3", False), *((family, True) for family in WITH_STATE)]
+)
+def test_a_cache_passes_between_the_decoder_and_ordinary_code(family, with_config, layer_calls):
+    model, twin = planned(layer_calls, family)
     ids, cache = prompt(2, 120), tf.DynamicCache(config=model.config if with_config else None)
     with torch.no_grad():
         parts = zip([model, twin] * 3, ids.split(20, dim=1), strict=True)
-        logits = [it(part, past_key_values=cache).logits for it, part in parts]
+        logits = [it(part, cache=cache).logits for it, part in parts]
         assert error(torch.cat(logits, dim=1), twin(ids).logits) < 1e-4
+    assert not layer_calls
 
 
 def test_what_a_sliding_cache_has_forgotten_reaches_no_result(layer_calls, monkeypatch):
@@ -168,13 +178,15 @@ def test_what_a_sliding_cache_has_forgotten_reaches_no_result(layer_calls, monke
 
     def poisoned(*args, **options):
         tensor = empty(*args, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else 255 * (tensor.itemsize == 1)
+        )
 
     with torch.no_grad():
-        twin(ids[:, :100], past_key_values=cache)
+        twin(ids[:, :100], cache=cache)
         theirs = twin(ids).logits[:, 100:]
         monkeypatch.setattr(torch, "empty", poisoned)
-        assert error(model(ids[:, 100:], past_key_values=cache).logits, theirs) < 0.01
+        assert error(model(ids[:, 100:], cache=cache).logits, theirs) < 0.01
     assert not layer_calls
 
 
@@ -190,7 +202,7 @@ def test_a_caches_layers_are_the_twins(gemma):
 
 
 @pytest.mark.parametrize("scale", [1e6, 1e-8])
-def test_values_that_float16_cannot_hold_widen_the_cache(scale, layer_calls):
+def test_the_cache_holds_values_that_float16_cannot(scale, layer_calls):
     model = build("Mistral")
     with torch.no_grad():
         model.model.layers[1].self_attn.v_proj.weight *= scale
@@ -202,16 +214,34 @@ def test_values_that_float16_cannot_hold_widen_the_cache(scale, layer_calls):
         assert error(model(prompt(1, 2)).logits, fill_from(twin, model)(prompt(1, 2)).logits) < 0.01
 
 
-def test_unrelated_sequences_step_together(gemma):
-    model, twin = gemma
-    texts = [prompt(tokens=length)[0].tolist() for length in (3, 400, 66)]
-    caches = [new_cache(model) for _ in texts]
-    advance(model, caches[1:], [text[:-1] for text in texts[1:]])
-    ours = advance(model, caches, [texts[0], texts[1][-1:], texts[2][-1:]])
+def test_threads_with_short_and_long_texts_each_have_their_own_frequencies():
+    model, twin = pair("Phi3")
+    prompts = [prompt(tokens=length) for length in (5, 60, 7, 80)] * 3
+    with ThreadPoolExecutor(4) as pool:
+        ours = list(pool.map(lambda ids: torch.stack(generate(model, ids).logits), prompts))
+    for ids, logits in zip(prompts[:4] * 3, ours, strict=True):
+        assert error(logits, torch.stack(generate(twin, ids).logits)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["Qwen3_5", "Lfm2"])
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_an_interrupted_step_does_not_advance_a_recurrent_state(family, tokens, monkeypatch):
+    model, twin = pair(family)
+    ids, plan = prompt(tokens=20 + tokens), BACKBONES.get(model.model)
+
+    def interrupted(x, step, run=plan.run):
+        result = run(x, step)
+        if step.positions[-1] == 19 + tokens:
+            raise KeyboardInterrupt
+        return result
+
     with torch.no_grad():
-        theirs = torch.stack([twin(torch.tensor([text])).logits[0, -1] for text in texts])
-    assert error(ours, theirs) < 1e-4
-    assert [cache.get_seq_length() for cache in caches] == [3, 400, 66]
+        cache = model(ids[:, :20]).past_key_values
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(plan, "run", interrupted)
+            model(ids[:, 20:], cache=cache)
+        ours = model(ids[:, 20:], cache=cache).logits
+        assert error(ours, twin(ids).logits[:, 20:]) < 1e-4
 
 
 def test_two_threads_generate_from_one_model():
@@ -241,12 +271,12 @@ def test_a_prompt_past_the_context_is_refused_and_the_cache_is_kept():
     with torch.no_grad():
         cache = model(prompt(tokens=1000)).past_key_values
         with pytest.raises(ValueError, match=r"reaches 1,025 tokens.* context is 1,024"):
-            model(prompt(tokens=25), past_key_values=cache)
+            model(prompt(tokens=25), cache=cache)
     assert cache.get_seq_length() == 1000
 
 
 def test_a_cache_that_cannot_fit_is_refused(monkeypatch):
     model, _ = pair()
-    monkeypatch.setattr("bitlathe._decoder.pages._free_bytes", lambda: 1 << 20)
-    with torch.no_grad(), pytest.raises(MemoryError, match=r"needs 0.1 GB more.* smaller batch"):
+    monkeypatch.setattr("bitlathe._engine.pool.free_bytes", lambda device: 1 << 20)
+    with torch.no_grad(), pytest.raises(MemoryError, match=r"needs .* more.* smaller batch"):
         model(prompt(4000, 2))

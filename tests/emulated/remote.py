@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from bitlathe_core.contract import Backend, Kernel
-from bitlathe_core.decoder import CacheOverflow
+from bitlathe_core.decoder import OPERATIONS
 from bitlathe_cpu._layout import native_encoding
 from bitlathe_cpu._words import Writer
 
@@ -27,6 +27,7 @@ class Remote(Backend):
     name = "remote"
     devices = ("cpu",)
     operations = ("linear", "embedding", "dequantize", "quantize", "decode")
+    decode_operations = OPERATIONS
     priority = 0
 
     def __init__(self, process):
@@ -60,19 +61,19 @@ class Remote(Backend):
         tensors = []
 
         def locate(tensor, nbytes):
+            for index, known in enumerate(tensors):  # a recurrent page may be written in place
+                if known.data_ptr() == tensor.data_ptr():
+                    return ARRAY_TAG + index
             tensors.append(tensor.detach().view(-1).view(torch.uint8)[:nbytes])
             return ARRAY_TAG + len(tensors) - 1
 
-        call.program.check(len(x), step)
-        out, fits = x.new_empty(len(x), call.program.output.width), torch.zeros(1, dtype=torch.bool)
-        writer = Writer(call, locate)
-        words = writer.program, writer.step(x, out, step)
+        call.check(x, step)
+        result, writer = call.new_result(step), Writer(call, locate)
+        words = writer.program, writer.step(x, step, result, lambda page: locate(page.tensor, None))
         header = struct.pack("9q", self.operations.index("decode"), *[0] * 7, len(tensors))
         self.write(header, [*map(bytes_of, tensors), *words])
-        self.receive(fits, *tensors)
-        if not fits:
-            raise CacheOverflow
-        return out
+        self.receive(*tensors)
+        return result
 
     def ask(self, call, rows, tensors, shape):
         out = torch.empty(shape, dtype=call.dtype)

@@ -123,13 +123,16 @@ struct DensePanel {
   int64_t x_stride;  // in floats
 };
 
-// A gated activation is `x * sigmoid(x * (linear + cubic * x * x)) * up`.
-struct Sigmoid {
-  float linear, cubic;
-};
+enum class Activation { silu, gelu_tanh, sigmoid, identity };
 
-// A cache is a list of pages. For each layer and head, a page has the keys of its positions as
-// [width][position], and then their values as [position][width]. The width is a head's, padded.
+enum class CacheType { float32, float16, int8 };
+
+BITLATHE_INLINE static constexpr int size_of(CacheType type) {
+  return type == CacheType::float32 ? 4 : type == CacheType::float16 ? 2 : 1;
+}
+
+// For each layer and head, a page has the keys of its positions as [width][position], their values
+// as [position][width], and a float32 scale for each key and value. The width is a head's, padded.
 constexpr int kPagePositions = 64;
 constexpr int kWidthMultiple = 16;
 
@@ -144,14 +147,41 @@ struct Queries {
   const float* values;  // [count][dim], already scaled
   int64_t count;
   int64_t dim, width;
-  int64_t position, heads;  // query i has the position `position + i / heads`
-  int64_t window;           // how many positions a query sees, its own among them
-  const uint8_t* mask;      // or null: zero for each position that no query sees
+  int64_t first, heads;  // query i has the position `(first + i) / heads`
+  int64_t window;        // how many positions a query sees, its own among them
+  float cap;             // of the scores, or zero
+  const uint8_t* mask;   // or null: zero for each position that no query sees
   std::byte* const* pages;
   int64_t first_page, end_page;
-  int64_t head_at;  // in bytes, within a page
-  Dtype dtype;
+  int64_t last_page;  // that is worth prefetching
+  int64_t head_at;    // in bytes, within a page
+  CacheType type;
   std::byte* partials;  // [count]
+};
+
+// What a convolution multiplies for one token, for some channels.
+struct Taps {
+  const float* const* inputs;  // [count]
+  const float* weights;        // [count][stride]
+  int64_t stride, count;
+  Values bias;  // whose data may be null
+};
+
+// The columns of a delta rule's matrix are independent, and lie in strips of [key_dim][kStrip].
+constexpr int kStrip = 32;
+
+struct DeltaStrip {
+  const float* before;  // or null for zeros
+  float* after;         // which may be `before`
+  int64_t key_dim;
+  int64_t column, columns;  // of a token's value and output
+};
+
+// One token, for one head.
+struct DeltaToken {
+  const float *query, *key, *value;
+  float* out;  // or null
+  float decay, strength;
 };
 
 // A trial of the search trims the bottom and the top of a group's range by so many steps.
@@ -173,16 +203,11 @@ struct Groups {
   Trim trims[kTrials];
 };
 
-constexpr int64_t kUnitQueries = 256;
-
 // The methods of a matrix unit, which take over from some number of rows on.
 struct MatrixUnit {
   int64_t least_rows;
   bool takes_tables;
   Method methods[8][3];
-  // If set: attention over a float16 cache, for up to kUnitQueries, and the scratch that it needs.
-  void (*attend)(const Queries&, std::byte* scratch) = nullptr;
-  int64_t (*attention_bytes)(int64_t width) = nullptr;
 };
 
 struct Kernels {
@@ -212,10 +237,26 @@ struct Kernels {
   void (*add)(const float* x, float factor, int64_t count, float* out);
   void (*rms_norm)(const float* x, int64_t count, Values weight, float offset, float epsilon,
                    float* out);
-  void (*gate)(const float* x, const float* up, int64_t count, Sigmoid, float* out);
+  // x * factor * weight, whose data may be null.
+  void (*scale)(const float* x, int64_t count, float factor, Values weight, float* out);
+  void (*cap)(float* x, int64_t count, float cap);
+  void (*gate)(const float* x, const float* up, int64_t count, Activation, float* out);
+  // Turns `count` pairs of a gate and its factor into `count` results.
+  void (*clamped_gate)(float* x, int64_t count, float alpha, float limit);
   // Turns each pair (x[i], x[count + i]).
   void (*rotate)(float* x, int64_t count, const float* cosines, const float* sines);
+
+  // Writes a key or a value as a page holds it, and returns its scale.
+  float (*encode)(const float* x, int64_t count, CacheType, std::byte* out);
   void (*attend)(const Queries&);
+  void (*merge)(const Partial* later, int64_t width, Partial* all);
+
+  // [channels][taps] to [taps][stride], for up to 16 taps.
+  void (*transpose_taps)(Values weight, int64_t channels, int64_t taps, float* out, int64_t stride);
+  void (*convolve)(const Taps&, int64_t count, Activation, float* out);
+  // x * factor / sqrt(its sum of squares + 1e-6)
+  void (*unit_norm)(const float* x, int64_t count, float factor, float* out);
+  void (*delta_rule)(const DeltaStrip&, const DeltaToken* tokens, int64_t count);
 
   void (*dequantize_row[8])(const Layout&, const std::byte* weight, int64_t row, Dtype dtype,
                             std::byte* out);

@@ -105,8 +105,15 @@ void bind_decoder(nb::module_& m) {
       .def("run", [](const Decoder& decoder, const nb::bytes& step) {
         const std::vector<int64_t> words = items_of<int64_t>(step);
         const nb::gil_scoped_release release;
-        return decoder.run(words);
+        decoder.run(words);
       });
+  m.def("attention_tasks",
+        [](int64_t heads, int64_t group, int64_t past, int64_t tokens, int threads) {
+          if (std::min({heads, group, past + 1, tokens, int64_t{threads}}) < 1) {
+            throw std::invalid_argument("attention needs heads, tokens and threads");
+          }
+          return attention_tasks({heads, 1}, group, past, tokens, threads);
+        });
 }
 
 }  // namespace

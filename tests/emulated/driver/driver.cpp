@@ -105,7 +105,7 @@ void decode(const Kernels& kernels, int64_t count) {
     return words;
   };
   const Decoder decoder(kernels, kThreads, read_words());
-  write_array({std::byte{decoder.run(read_words())}});
+  decoder.run(read_words());
   for (const Bytes& array : arrays) write_array(array);
 }
 

@@ -37,8 +37,8 @@ def read_words(arrays):
 
 def decode(count):
     arrays = [read_array() for _ in range(count)]
-    fits = native.Decoder(isa, threads, read_words(arrays)).run(read_words(arrays))
-    sink.write(bytes([fits]) + b"".join(array.raw for array in arrays))
+    native.Decoder(isa, threads, read_words(arrays)).run(read_words(arrays))
+    sink.write(b"".join(array.raw for array in arrays))
     sink.flush()
 
 

@@ -242,12 +242,16 @@ class Backend(ABC):
     """The torch device types whose tensors it takes."""
     operations: ClassVar[tuple[str, ...]]
     """The `Call.operation` of each kind of call that it offers."""
+    decode_operations: ClassVar[tuple[str, ...]] = ()
+    """The names of the operations that its decoder runs. It is given no program with another."""
     priority: ClassVar[int]
     """The highest is asked first. `reference` has 0 and `cpu` has 50."""
     automatic: ClassVar[bool] = True
     """If false, it is chosen only by name."""
     format_additions: ClassVar[tuple[str, ...]] = ()
     """Which of format 2's "table" and "two-level" it takes. Other weights reach it as format 1."""
+    batch_invariant: ClassVar[tuple[str, ...]] = ()
+    """The operations that give a row the same bits whatever rows share its call, on any threads."""
 
     def probe(self) -> None:  # noqa: B027
         """Loads what the backend needs. It runs once, before the first `select`.

@@ -1,4 +1,8 @@
 // Adds a step's keys and values to the cache, and shares its attention among the threads.
+//
+// The positions are cut into splits at fixed places. A query's result is those of its splits,
+// merged from first to last. So it is the same whether one task walks all the splits, as in a
+// prompt, or each has its own task, as for a few tokens.
 #include <cmath>
 #include <cstring>
 
@@ -7,219 +11,211 @@
 namespace bitlathe::cpu {
 namespace {
 
-constexpr int64_t kTaskQueries = 96;       // that use a page while it is in L1
-constexpr int64_t kLeastUnitQueries = 16;  // that repay converting the pages for a matrix unit
-// A few queries are not enough tasks, so their pages are split. The size is fixed, so that the
-// number of threads does not change a result.
-constexpr int64_t kFewTokens = 4, kSplitPages = 4;
+constexpr int64_t kSplitPages = 4;
+constexpr int64_t kTaskQueries = 96;  // that use a page while it is in L1
+constexpr int64_t kTasksPerThread = 4;
 
-// The sizes of one layer's attention.
-struct Heads {
-  Heads(const Attend& op, Dtype dtype)
-      : dim(op.head_dim),
-        width(ceil_div(dim, kWidthMultiple) * kWidthMultiple),
-        count(op.keys.width / dim),
-        group(op.queries.width / op.keys.width),
-        bytes(2 * kPagePositions * width * size_of(dtype)),
-        partial_bytes(sizeof(Partial) + width * sizeof(float)) {}
-
-  int64_t dim, width;
-  int64_t count;  // of keys and values
-  int64_t group;  // the queries of a token that share one
-  int64_t bytes;  // of one, in a page
-  int64_t partial_bytes;
-};
-
-// One sequence's share of the work.
+// How the work of one sequence and one head of the cache is cut into tasks.
 struct Share {
-  int64_t first_page, splits, split_pages;
-  int64_t task_tokens;
-  std::byte* partials;  // [split][head][token][group]
+  Share(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens, int64_t wanted)
+      : queries(tokens * group),
+        first_split(std::max<int64_t>(0, past + 1 - layer.window) / kPagePositions / kSplitPages),
+        end_split(ceil_div(past + tokens, kPagePositions * kSplitPages)) {
+    wanted = ceil_div(wanted, layer.heads);
+    const bool has_enough = queries > kTaskQueries || wanted == 1;
+    parts = has_enough ? 1 : end_split - first_split;
+    // Tasks that share a split each read it, which a few threads would only lose by.
+    const int64_t least = wanted > 2 * kTasksPerThread ? 1 : 12;
+    task_queries = std::clamp(ceil_div(queries * parts, wanted), least, kTaskQueries);
+  }
+
+  int64_t tasks() const { return parts * ceil_div(queries, task_queries); }
+
+  int64_t queries, first_split, end_split;
+  int64_t parts;  // one for each split, or one for all
+  int64_t task_queries;
+  std::byte* partials = nullptr;  // [part][head][query]
 };
 
-// float16 keeps 11 bits of a vector whose largest value lies in this range.
-bool suits_float16(float peak) {
-  return peak == 0 || !std::isfinite(peak) || (peak >= 0x1p-13f && peak <= 65504);
-}
+struct Task {
+  Queries queries;
+  int64_t end_page;  // of its last split
+};
+
+int64_t wanted_tasks(int threads) { return threads == 1 ? 1 : kTasksPerThread * threads; }
 
 class Layer {
  public:
   Layer(const Workspace& work, const Attend& op)
       : work_(work),
         op_(op),
-        dtype_(work.step.cache_dtype),
-        heads_(op, dtype_),
-        queries_(work.arena.take<float>(work.step.rows * op.queries.width)) {}
+        layer_(std::get<KeysValues>(work.cache.layers[op.layer])),
+        place_(work.cache.places[op.layer]),
+        dim_(layer_.head_dim),
+        width_(ceil_div(dim_, kWidthMultiple) * kWidthMultiple),
+        group_(op.queries.width / dim_ / layer_.heads),
+        partial_bytes_(sizeof(Partial) + width_ * sizeof(float)),
+        queries_(work.arena.take<float>(work.step.rows * op.queries.width)),
+        sinks_(work.floats_of(op.sinks)) {}
 
-  bool run() const {
-    const auto sequences = work_.step.sequences;
-    const int64_t count = std::ssize(sequences);
-    std::atomic<bool> holds{true};
-    work_.each(count * heads_.count, 16 * heads_.dim * work_.step.rows / count, [&](int64_t i) {
-      if (!store(sequences[i / heads_.count], i % heads_.count)) holds = false;
+  void run() const {
+    const Step& step = work_.step;
+    work_.each(layer_.heads * step.rows, 16 * dim_, [&](int64_t i) {
+      const Sequence& sequence = step.owner(i % step.rows);
+      store(sequence, i / step.rows, i % step.rows - sequence.first_row);
     });
-    if (!holds) return false;
 
+    const int64_t count = std::ssize(step.sequences);
     Share* shares = work_.arena.take<Share>(count);
     int64_t tasks = 0;
     for (int64_t i = 0; i < count; ++i) {
-      shares[i] = share_of(sequences[i]);
-      tasks +=
-          heads_.count * shares[i].splits * ceil_div(sequences[i].tokens, shares[i].task_tokens);
+      const Sequence& it = step.sequences[i];
+      Share& share =
+          shares[i] = {layer_, group_, it.past, it.tokens, wanted_tasks(work_.team.size())};
+      share.partials =
+          work_.arena.take<std::byte>(share.parts * layer_.heads * share.queries * partial_bytes_);
+      tasks += layer_.heads * share.tasks();
     }
-    Queries* list = work_.arena.take<Queries>(tasks);
-    Queries* end = list;
-    for (int64_t i = 0; i < count; ++i) end = list_tasks(sequences[i], shares[i], end);
-    run_tasks({list, end});
-
-    work_.each(work_.step.rows, op_.out.width, [&](int64_t row) {
-      const auto it = std::ranges::upper_bound(sequences, row, {}, &Sequence::first_row) - 1;
-      merge(*it, shares[it - sequences.begin()], row - it->first_row);
+    Task* list = work_.arena.take<Task>(tasks);
+    Task* end = list;
+    for (int64_t i = 0; i < count; ++i) end = list_tasks(step.sequences[i], shares[i], end);
+    const int64_t scratch_bytes = kTaskQueries * partial_bytes_;
+    std::byte* scratch = work_.arena.take<std::byte>(work_.team.size() * scratch_bytes);
+    work_.team.share(tasks, 1, [&](int64_t from, int64_t to, int member) {
+      for (int64_t i = from; i < to; ++i) run_task(list[i], scratch + member * scratch_bytes);
     });
-    return true;
+
+    work_.each(step.rows * layer_.heads, group_ * dim_ * (1 + shares[0].parts), [&](int64_t i) {
+      const int64_t row = i / layer_.heads;
+      const Sequence& sequence = step.owner(row);
+      finish(shares[&sequence - step.sequences.data()], i % layer_.heads, row,
+             row - sequence.first_row);
+    });
   }
 
  private:
-  bool suits_unit(int64_t queries) const {
-    const MatrixUnit* unit = work_.kernels.matrix_unit;
-    return unit && unit->attend && dtype_ == Dtype::float16 && queries >= kLeastUnitQueries &&
-           heads_.group <= kUnitQueries;
+  int64_t head_at(int64_t head) const {
+    return place_.offset + head * 2 * kPagePositions * (width_ * size_of(work_.cache.type) + 4);
   }
-
-  void run_tasks(std::span<const Queries> tasks) const {
-    const MatrixUnit* unit = work_.kernels.matrix_unit;
-    const auto is_for_unit = [&](const Queries& task) { return suits_unit(task.count); };
-    const int64_t bytes =
-        std::ranges::any_of(tasks, is_for_unit) ? unit->attention_bytes(heads_.width) : 0;
-    std::byte* scratch = work_.arena.take<std::byte>(work_.team.size() * bytes);
-    work_.team.share(tasks.size(), 1, [&](int64_t from, int64_t to, int member) {
-      for (const Queries& task : tasks.subspan(from, to - from)) {
-        is_for_unit(task) ? unit->attend(task, scratch + member * bytes)
-                          : work_.kernels.attend(task);
-      }
-    });
-  }
-
-  int64_t head_at(int64_t head) const { return (op_.layer * heads_.count + head) * heads_.bytes; }
 
   // The queries are copied to [sequence][head][token][group], so that a task's are contiguous.
-  float* queries_of(const Sequence& sequence, int64_t head, int64_t token) const {
-    const int64_t index = sequence.first_row * heads_.count + head * sequence.tokens + token;
-    return queries_ + index * heads_.group * heads_.dim;
+  float* queries_of(const Sequence& sequence, int64_t head, int64_t query) const {
+    const int64_t first = sequence.first_row * layer_.heads + head * sequence.tokens;
+    return queries_ + (first * group_ + query) * dim_;
   }
 
-  std::byte* partials_of(const Sequence& sequence, const Share& share, int64_t split, int64_t head,
-                         int64_t token) const {
-    const int64_t index = (split * heads_.count + head) * sequence.tokens + token;
-    return share.partials + index * heads_.group * heads_.partial_bytes;
+  Partial* partial_of(const Share& share, int64_t part, int64_t head, int64_t query) const {
+    const int64_t index = (part * layer_.heads + head) * share.queries + query;
+    return reinterpret_cast<Partial*>(share.partials + index * partial_bytes_);
   }
 
-  bool store(const Sequence& sequence, int64_t head) const {
-    const int64_t dim = heads_.dim, size = size_of(dtype_);
-    const Kernels& kernels = work_.kernels;
-    for (int64_t token = 0; token < sequence.tokens; ++token) {
-      const int64_t row = sequence.first_row + token, position = sequence.past + token;
-      const auto of_head = [&](Columns columns) {
-        return Values{work_[columns].row(row) + head * dim * sizeof(float), Dtype::float32};
-      };
-      const Values key = of_head(op_.keys), value = of_head(op_.values);
-      if (dtype_ == Dtype::float16 &&
-          !(suits_float16(kernels.peak(key, dim)) && suits_float16(kernels.peak(value, dim)))) {
-        return false;
-      }
-      std::byte* keys = sequence.pages[position / kPagePositions] + head_at(head);
-      const int64_t slot = position % kPagePositions;
-      std::byte* values = keys + (kPagePositions + slot) * heads_.width * size;
-      // The key is converted in the value's place, and spread from there.
-      kernels.convert(key, dim, values, dtype_);
-      for (int64_t i = 0; i < dim; ++i) {
-        std::byte* to = keys + (i * kPagePositions + slot) * size;
-        size == 2 ? std::memcpy(to, values + 2 * i, 2) : std::memcpy(to, values + 4 * i, 4);
-      }
-      kernels.convert(value, dim, values, dtype_);
+  void store(const Sequence& sequence, int64_t head, int64_t token) const {
+    const int64_t row = sequence.first_row + token, position = sequence.past + token;
+    work_.kernels.scale(work_[op_.queries].floats(row) + head * group_ * dim_, group_ * dim_,
+                        op_.scale, {}, queries_of(sequence, head, token * group_));
+    if (op_.keys.width == 0) return;
 
-      const float* queries = work_[op_.queries].floats(row) + head * heads_.group * dim;
-      std::transform(queries, queries + heads_.group * dim, queries_of(sequence, head, token),
-                     [scale = op_.scale](float query) { return query * scale; });
+    const int64_t size = size_of(work_.cache.type), slot = position % kPagePositions;
+    std::byte* keys = sequence.pages[place_.kind][position / kPagePositions] + head_at(head);
+    std::byte* value = keys + (kPagePositions + slot) * width_ * size;
+    auto* scales = reinterpret_cast<float*>(keys + 2 * kPagePositions * width_ * size);
+    const auto encode = [&](Columns from) {
+      return work_.kernels.encode(work_[from].floats(row) + head * dim_, dim_, work_.cache.type,
+                                  value);
+    };
+    // The key is converted in the value's place, and spread from there.
+    scales[slot] = encode(op_.keys);
+    (size == 1 ? spread<1> : size == 2 ? spread<2> : spread<4>)(value, dim_, keys + slot * size);
+    scales[kPagePositions + slot] = encode(op_.values);
+  }
+
+  template <int Size>
+  static void spread(const std::byte* from, int64_t count, std::byte* to) {
+    for (int64_t i = 0; i < count; ++i) {
+      std::memcpy(to + i * kPagePositions * Size, from + i * Size, Size);
     }
-    return true;
   }
 
-  Share share_of(const Sequence& sequence) const {
-    const int64_t first = std::max<int64_t>(0, sequence.past + 1 - op_.window) / kPagePositions;
-    const int64_t pages = ceil_div(sequence.past + sequence.tokens, kPagePositions) - first;
-    const int64_t splits = sequence.tokens <= kFewTokens ? ceil_div(pages, kSplitPages) : 1;
-    const int64_t partials = splits * sequence.tokens * heads_.count * heads_.group;
-    return {.first_page = first,
-            .splits = splits,
-            .split_pages = ceil_div(pages, splits),
-            .task_tokens = suits_unit(kUnitQueries) ? kUnitQueries / heads_.group
-                                                    : ceil_div(kTaskQueries, heads_.group),
-            .partials = work_.arena.take<std::byte>(partials * heads_.partial_bytes)};
-  }
-
-  // The last tokens come first: they see the most, and short tasks even out the end.
-  Queries* list_tasks(const Sequence& sequence, const Share& share, Queries* out) const {
-    for (int64_t end = sequence.tokens; end > 0; end -= share.task_tokens) {
-      const int64_t token = std::max<int64_t>(0, end - share.task_tokens);
-      const int64_t position = sequence.past + token;
-      for (int64_t split = 0; split < share.splits; ++split) {
-        const int64_t page = share.first_page + split * share.split_pages;
-        for (int64_t head = 0; head < heads_.count; ++head) {
-          *out++ = {.values = queries_of(sequence, head, token),
-                    .count = (end - token) * heads_.group,
-                    .dim = heads_.dim,
-                    .width = heads_.width,
-                    .position = position,
-                    .heads = heads_.group,
-                    .window = op_.window,
-                    .mask = sequence.mask,
-                    .pages = sequence.pages,
-                    .first_page = std::max(page, (position + 1 - op_.window) / kPagePositions),
-                    .end_page = std::min(page + share.split_pages,
-                                         ceil_div(sequence.past + end, kPagePositions)),
-                    .head_at = head_at(head),
-                    .dtype = dtype_,
-                    .partials = partials_of(sequence, share, split, head, token)};
+  // The last queries come first: they see the most, and short tasks even out the end.
+  Task* list_tasks(const Sequence& sequence, const Share& share, Task* out) const {
+    for (int64_t end = share.queries; end > 0; end -= share.task_queries) {
+      const int64_t first = std::max<int64_t>(0, end - share.task_queries);
+      const int64_t unseen = sequence.past + first / group_ + 1 - layer_.window;
+      const int64_t end_page = ceil_div(sequence.past + ceil_div(end, group_), kPagePositions);
+      for (int64_t part = 0; part < share.parts; ++part) {
+        const int64_t page = (share.first_split + part) * kSplitPages;
+        const int64_t last = share.parts == 1 ? end_page : std::min(end_page, page + kSplitPages);
+        for (int64_t head = 0; head < layer_.heads; ++head) {
+          const Queries queries{
+              .values = queries_of(sequence, head, first),
+              .count = end - first,
+              .dim = dim_,
+              .width = width_,
+              .first = sequence.past * group_ + first,
+              .heads = group_,
+              .window = layer_.window,
+              .cap = op_.cap,
+              .mask = sequence.mask,
+              .pages = sequence.pages[place_.kind].data(),
+              .first_page = std::max(page, unseen / kPagePositions),
+              .end_page = 0,
+              .last_page = last - 1,
+              .head_at = head_at(head),
+              .type = work_.cache.type,
+              .partials = reinterpret_cast<std::byte*>(partial_of(share, part, head, first))};
+          *out++ = {queries, last};
         }
       }
     }
     return out;
   }
 
-  void merge(const Sequence& sequence, const Share& share, int64_t token) const {
-    float* out = work_[op_.out].floats(sequence.first_row + token);
-    std::fill_n(out, op_.out.width, 0.0f);
-    for (int64_t head = 0; head < heads_.count; ++head) {
-      for (int64_t query = 0; query < heads_.group; ++query, out += heads_.dim) {
-        const auto partial = [&](int64_t split) {
-          const std::byte* first = partials_of(sequence, share, split, head, token);
-          return reinterpret_cast<const Partial*>(first + query * heads_.partial_bytes);
-        };
-        float peak = partial(0)->peak, total = 0;
-        for (int64_t i = 1; i < share.splits; ++i) peak = std::max(peak, partial(i)->peak);
-        const auto weight = [&](int64_t i) {
-          return partial(i)->peak == peak ? 1 : std::exp(partial(i)->peak - peak);
-        };
-        for (int64_t i = 0; i < share.splits; ++i) total += weight(i) * partial(i)->total;
-        // A query that sees nothing, as padding does, gives zeros.
-        for (int64_t i = 0; total != 0 && i < share.splits; ++i) {
-          const auto* sums = reinterpret_cast<const float*>(partial(i) + 1);
-          work_.kernels.add(sums, weight(i) / total, heads_.dim, out);
-        }
+  void run_task(const Task& task, std::byte* scratch) const {
+    Queries split = task.queries;
+    do {
+      split.end_page = std::min(task.end_page, (split.first_page / kSplitPages + 1) * kSplitPages);
+      work_.kernels.attend(split);
+      for (int64_t i = 0; split.partials == scratch && i < split.count; ++i) {
+        work_.kernels.merge(reinterpret_cast<Partial*>(scratch + i * partial_bytes_), width_,
+                            reinterpret_cast<Partial*>(task.queries.partials + i * partial_bytes_));
       }
+      split.first_page = split.end_page;
+      split.partials = scratch;
+    } while (split.first_page < task.end_page);
+  }
+
+  void finish(const Share& share, int64_t head, int64_t row, int64_t token) const {
+    for (int64_t i = 0; i < group_; ++i) {
+      Partial* all = partial_of(share, 0, head, token * group_ + i);
+      for (int64_t part = 1; part < share.parts; ++part) {
+        work_.kernels.merge(partial_of(share, part, head, token * group_ + i), width_, all);
+      }
+      const float total =
+          all->total + (sinks_ ? std::exp(sinks_[head * group_ + i] - all->peak) : 0);
+      // A query that sees nothing, as padding does, gives zeros.
+      work_.kernels.scale(reinterpret_cast<float*>(all + 1), dim_, total == 0 ? 0 : 1 / total, {},
+                          work_[op_.out].floats(row) + (head * group_ + i) * dim_);
     }
   }
 
   const Workspace& work_;
   const Attend& op_;
-  const Dtype dtype_;
-  const Heads heads_;
+  const KeysValues& layer_;
+  const Place& place_;
+  const int64_t dim_, width_;
+  const int64_t group_;  // the queries of a token that share a head of the cache
+  const int64_t partial_bytes_;
   float* const queries_;
+  const float* const sinks_;  // or null
 };
 
 }  // namespace
 
-bool attend(const Workspace& work, const Attend& operation) { return Layer(work, operation).run(); }
+void execute(const Workspace& work, const Attend& operation) { Layer(work, operation).run(); }
+
+int64_t attention_tasks(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens,
+                        int threads) {
+  return layer.heads * Share(layer, group, past, tokens, wanted_tasks(threads)).tasks();
+}
 
 }  // namespace bitlathe::cpu

@@ -1,4 +1,7 @@
 // Runs all of a program in one parallel region.
+//
+// A row's arithmetic depends on nothing but its own sequence: threads only share out work whose
+// order of sums is fixed.
 #pragma once
 
 #include "program.h"
@@ -10,8 +13,8 @@ class Decoder {
   Decoder(const Kernels& kernels, const Threads& threads, Words program)
       : kernels_(kernels), threads_(threads), program_(program) {}
 
-  // Returns false if a float16 cache cannot hold a key or a value. Threads may call it at once.
-  bool run(Words step) const;
+  // Threads may call it at once.
+  void run(Words step) const;
 
  private:
   const Kernels& kernels_;
@@ -21,7 +24,8 @@ class Decoder {
 
 // What the operations of one step share.
 struct Workspace : Context {
-  const Step& step;
+  const Cache& cache;
+  Step& step;
   Matrix activations;  // float32, a row for each token
 
   Matrix operator[](Columns columns) const {
@@ -31,13 +35,20 @@ struct Workspace : Context {
   // New float32 rows, in the arena.
   Matrix take(int64_t rows, int64_t width) const;
 
+  // A tensor's values as float32, in the arena. Null if it is absent.
+  const float* floats_of(const Tensor& tensor) const;
+
   // x with its columns in the order of the weight's, in the arena if that differs.
-  Matrix ordered_for(const PermutedWeight& weight, Matrix x, int64_t rows) const;
+  Matrix ordered_for(const Tensor& weight, Matrix x, int64_t rows) const;
 };
 
-// Returns what Decoder::run does.
-bool attend(const Workspace& work, const Attend& operation);
+void execute(const Workspace& work, const Attend& operation);
+void execute(const Workspace& work, const Convolve& operation);
+void execute(const Workspace& work, const DeltaRule& operation);
+void execute(const Workspace& work, const Experts& operation);
 
-void route(const Workspace& work, const Experts& operation);
+// How many tasks the attention of one sequence makes.
+int64_t attention_tasks(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens,
+                        int threads);
 
 }  // namespace bitlathe::cpu

@@ -4,7 +4,6 @@
 #include "amx.h"
 
 #include "../kernels/tile.h"
-#include "amx_attention.h"
 
 namespace bitlathe::cpu {
 namespace {
@@ -89,11 +88,7 @@ struct Amx : TileUnit {
 
   // The sizes are the fastest of those tried on Emerald Rapids.
   static constexpr MatrixUnit unit() {
-    MatrixUnit unit{.least_rows = 64,
-                    .takes_tables = true,
-                    .methods = {},
-                    .attend = TileAttention::attend,
-                    .attention_bytes = TileAttention::scratch_bytes};
+    MatrixUnit unit{.least_rows = 64, .takes_tables = true, .methods = {}};
     unroll<8>([&](auto i) {
       Method method{.precision = Method::kTwoBytes,
                     .span = kBlockInputs,

@@ -103,5 +103,35 @@ BITLATHE_INLINE typename Isa::Floats exponential(typename Isa::Floats x) {
   return vanishes ? Floats{} : series * Floats(typename Isa::Words(power + 127) << 23);
 }
 
+// x / (1 + exp(-power))
+template <class Isa>
+BITLATHE_INLINE typename Isa::Floats times_sigmoid(typename Isa::Floats x,
+                                                   typename Isa::Floats power) {
+  const auto vanishes = power < -64.0f;
+  return vanishes ? x * 0.0f
+                  : x / (1.0f + exponential<Isa>(vanishes ? typename Isa::Floats{} : -power));
+}
+
+template <class Isa>
+BITLATHE_INLINE typename Isa::Floats activate(typename Isa::Floats x, Activation activation) {
+  constexpr float kGelu = 1.5957691216f;  // sqrt(8 / pi)
+  if (activation == Activation::identity) return x;
+  const float cubic = activation == Activation::gelu_tanh ? kGelu * 0.044715f : 0;
+  return times_sigmoid<Isa>(activation == Activation::sigmoid ? typename Isa::Floats{} + 1.0f : x,
+                            cubic == 0 ? x : x * (kGelu + cubic * x * x));
+}
+
+// cap * tanh(x / cap). Near zero a series avoids the cancellation in the quotient.
+template <class Isa>
+BITLATHE_INLINE typename Isa::Floats capped(typename Isa::Floats x, float cap) {
+  using Floats = typename Isa::Floats;
+  const Floats size = Floats(magnitude<Isa>(x)) * (1 / cap), square = size * size;
+  const Floats series =
+      (((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3) * square;
+  const Floats power = exponential<Isa>(-2.0f * size),
+               large = (1.0f - power) / (1.0f + power) * cap;
+  return size < 0.25f ? x + x * series : x < 0.0f ? -large : large;
+}
+
 }  // namespace
 }  // namespace bitlathe::cpu

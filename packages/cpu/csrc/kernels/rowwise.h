@@ -48,13 +48,35 @@ struct Rowwise {
     });
   }
 
-  [[gnu::flatten]] static void gate(const float* gates, const float* up, int64_t count,
-                                    Sigmoid sigmoid, float* out) {
+  [[gnu::flatten]] static void scale(const float* x, int64_t count, float factor, Values weight,
+                                     float* out) {
     each_stretch<Isa>(count, [&](Part part) {
-      const Floats x = part.read(gates);
-      const Floats power = -x * (sigmoid.linear + sigmoid.cubic * x * x);
-      const Floats gated = x / (1.0f + exponential<Isa>(power > 64.0f ? Floats{} : power));
-      part.write(out, (power > 64.0f ? x * 0.0f : gated) * part.read(up));
+      part.write(out, (weight.data ? part.read(x) * part.read(weight) : part.read(x)) * factor);
+    });
+  }
+
+  [[gnu::flatten]] static void cap(float* x, int64_t count, float cap) {
+    each_stretch<Isa>(count, [&](Part part) { part.write(x, capped<Isa>(part.read(x), cap)); });
+  }
+
+  [[gnu::flatten]] static void gate(const float* x, const float* up, int64_t count,
+                                    Activation activation, float* out) {
+    each_stretch<Isa>(count, [&](Part part) {
+      part.write(out, activate<Isa>(part.read(x), activation) * part.read(up));
+    });
+  }
+
+  [[gnu::flatten]] static void clamped_gate(float* x, int64_t count, float alpha, float limit) {
+    constexpr Indices<Isa::kLanes> all;
+    const Floats most = Floats{} + limit;
+    each_stretch<Isa>(count, [&](Part part) {
+      Floats pairs[2];
+      read_values<Isa, 2 * Isa::kLanes>(reinterpret_cast<const std::byte*>(x + 2 * part.at),
+                                        Dtype::float32, 2 * part.count,
+                                        reinterpret_cast<float*>(pairs));
+      const Floats gate = Smaller{}(most, pick<0, 2, 0>(pairs[0], pairs[1], all));
+      const Floats up = Larger{}(-most, Smaller{}(most, pick<1, 2, 0>(pairs[0], pairs[1], all)));
+      part.write(x, times_sigmoid<Isa>(gate, gate * alpha) * (up + 1.0f));
     });
   }
 

@@ -17,6 +17,7 @@
 #include "exact.h"
 #include "outliers.h"
 #include "quantize.h"
+#include "recurrent.h"
 #include "rounded.h"
 #include "rowwise.h"
 
@@ -85,7 +86,16 @@ constexpr Kernels kernels_for() {
   kernels.rms_norm = Rowwise<Isa>::rms_norm;
   kernels.gate = Rowwise<Isa>::gate;
   kernels.rotate = Rowwise<Isa>::rotate;
+  kernels.scale = Rowwise<Isa>::scale;
+  kernels.cap = Rowwise<Isa>::cap;
+  kernels.clamped_gate = Rowwise<Isa>::clamped_gate;
+  kernels.encode = encode<Isa>;
   kernels.attend = attend<Isa>;
+  kernels.merge = merge<Isa>;
+  kernels.transpose_taps = Recurrent<Isa>::transpose_taps;
+  kernels.convolve = Recurrent<Isa>::convolve;
+  kernels.unit_norm = Recurrent<Isa>::unit_norm;
+  kernels.delta_rule = Recurrent<Isa>::delta_rule;
   kernels.quantize_groups = quantize_groups<Isa>;
   kernels.spin_dots = spin_dots<Isa>;
   return kernels;

@@ -19,7 +19,7 @@ from bitlathe_core.contract import (
     QuantizeCall,
     Refusal,
 )
-from bitlathe_core.decoder import DecodeCall
+from bitlathe_core.decoder import OPERATIONS, DecodeCall
 from bitlathe_cpu import _kernels, _peaks, _runtime
 from bitlathe_cpu._bindings import native
 
@@ -29,8 +29,10 @@ class CpuBackend(Backend):
     name = "cpu"
     devices = ("cpu",)
     operations = ("linear", "embedding", "dequantize", "quantize", "decode")
+    decode_operations = OPERATIONS
     priority = 50
     format_additions = ("table", "two-level")
+    batch_invariant = ("linear", "decode")
 
     def __init__(self, isa: str | None = None) -> None:
         """`isa` is a ceiling on the instruction set, and defaults to BITLATHE_CPU_ISA."""

@@ -16,7 +16,7 @@ from bitlathe_core.contract import (
     Parts,
     QuantizeCall,
 )
-from bitlathe_core.decoder import CacheOverflow, DecodeCall, Step
+from bitlathe_core.decoder import DecodeCall, Result, Step
 from bitlathe_core.format import StoredWeight, WeightInfo
 from bitlathe_cpu._bindings import native, native_dtype
 from bitlathe_cpu._layout import PANELS, address_of, native_layout, stored_addresses
@@ -66,21 +66,14 @@ def quantize(isa: str, call: QuantizeCall) -> Kernel:
 
 
 def decode(isa: str, call: DecodeCall) -> Kernel:
-    program, dtype = call.program, call.dtype
     writer = Writer(call, address_of)
     decoder = native.Decoder(isa, threads(), writer.program)
 
-    def run(x: Tensor, step: Step) -> Tensor:
-        if x.dtype != dtype or x.shape[1:] != (program.input.width,):
-            raise ValueError(
-                f"decode: x must be {dtype} [rows, {program.input.width}], got {x.dtype} "
-                f"{list(x.shape)}"
-            )
-        program.check(len(x), step)
-        out = x.new_empty(len(x), program.output.width)
-        if len(x) and not decoder.run(writer.step(x, out, step)):
-            raise CacheOverflow
-        return out
+    def run(x: Tensor | None, step: Step) -> Result:
+        call.check(x, step)
+        result = call.new_result(step)
+        decoder.run(writer.step(x, step, result))
+        return result
 
     return Kernel(f"{isa} decoder", run, PANELS)
 

@@ -2,104 +2,135 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from array import array
 from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitlathe_core import decoder as ops
+from bitlathe_core.format import WeightInfo
+from bitlathe_core.tensors import dtype_name
 from bitlathe_cpu._bindings import native_dtype
 from bitlathe_cpu._layout import PANELS, native_encoding, native_layout
 
 Locate = Callable[[Tensor, int], int]
 """Gives the address of a tensor that has that many bytes."""
 
-_NO_WINDOW = 1 << 48
-_GELU = 2 * math.sqrt(2 / math.pi)
-_SIGMOIDS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715)}
+
+class Cache(NamedTuple):
+    layers: tuple[ops.LayerState, ...]
+    places: tuple[object, ...]
+    dtype: torch.dtype
+    log_bytes: int
 
 
-def _numbers(*values: float) -> tuple[int, ...]:
-    return struct.unpack(f"{len(values)}q", struct.pack(f"{len(values)}d", *values))
+class Program(NamedTuple):
+    exact: bool
+    dtype: torch.dtype
+    columns: int
+    input: ops.Columns | None
+    output: ops.Columns
+    operations: tuple[ops.Operation, ...]
+    for_all_rows: int
+    cache: Cache
+    head: ops.Head | None
 
 
 class Writer:
     """One program's words. It keeps the memory that they point to alive."""
 
     def __init__(self, call: ops.DecodeCall, locate: Locate) -> None:
-        self._program, self._locate = call.program, locate
+        self._locate = locate
         self._held: list[Tensor] = []
-        program = call.program
-        words = [call.exact, native_dtype(call.dtype).value, program.columns]
-        words += *program.input, *program.output, len(program.operations)
-        for operation in program.operations:
-            words += self._operation(operation)
-        self.program = array("q", words).tobytes()
+        self._words = array("q")
+        it, cache = call.program, call.program.cache
+        layers = Cache(cache.layers, tuple(cache.places), cache.dtype, cache.log_bytes)
+        matrix = it.columns, it.input, it.output
+        self._write(
+            Program(
+                call.exact, call.dtype, *matrix, it.operations, it.for_all_rows, layers, it.head
+            )
+        )
+        self.program = self._words.tobytes()
+        del self._words
 
-    def step(self, x: Tensor, out: Tensor, step: ops.Step) -> bytes:
+    def step(
+        self,
+        x: Tensor | None,
+        step: ops.Step,
+        result: ops.Result,
+        address: Callable[[ops.Page], int] = attrgetter("address"),
+    ) -> bytes:
         locate = self._locate
-        sequences = step.sequences if self._program.cache else []
-        dtype = sequences[0].pages[0].dtype if sequences else torch.float32
-        words = [len(x), locate(x, x.nbytes), locate(out, out.nbytes), native_dtype(dtype).value]
-        # Only a rotation that an operation uses has been checked.
-        rotations = [step.rotations[index] for index in self._program.rotations]
-        words.append(len(rotations))
-        for frequencies, scaling in rotations:
-            words += locate(frequencies, frequencies.nbytes), native_dtype(frequencies.dtype).value
-            words += len(frequencies), *_numbers(scaling)
-        words.append(len(sequences))
-        for tokens, past, pages, mask in sequences:
-            words += tokens, past, 0 if mask is None else locate(mask, mask.nbytes), len(pages)
-            words += [locate(page, page.nbytes) for page in pages]
-        words += len(step.positions), *step.positions
+        words = [0 if it is None else locate(it, it.nbytes) for it in (x, *result)]
+        words += 0 if result.logits is None else result.logits.shape[1], len(step.sequences)
+        for tokens, outputs, logits, past, pages, recurrence, rotations, mask in step.sequences:
+            words += tokens, outputs, logits, past, 0 if mask is None else locate(mask, mask.nbytes)
+            words.append(len(pages))
+            for held in pages:
+                words.append(len(held))
+                words += [0 if page is None else address(page) for page in held]
+            words.append(len(rotations))
+            for values, scaling in rotations:
+                words += locate(values, values.nbytes), native_dtype(values.dtype).value
+                words += values.numel(), _number(scaling)
+            for field in recurrence or (0,) * 6:
+                words.append(address(field) if isinstance(field, ops.Page) else field or 0)
+        for numbers in (step.positions, step.token_ids or ()):
+            words += len(numbers), *numbers
         return array("q", words).tobytes()
 
-    def _address(self, tensor: Tensor | None, nbytes: int | None = None) -> int:
-        if tensor is None:
-            return 0
-        self._held.append(tensor.detach())  # which `tensor.data = other` leaves alone
-        return self._locate(self._held[-1], tensor.nbytes if nbytes is None else nbytes)
+    def _write(self, value: object) -> None:
+        """Any field, by its type. A named tuple is read into the struct of the same name."""
+        words = self._words
+        words.append(value is not None)
+        if isinstance(value, int | float):
+            words.append(_number(value))
+        elif isinstance(value, str | torch.dtype):
+            words.extend(_name(value if isinstance(value, str) else dtype_name(value)))
+        elif isinstance(value, tuple):
+            if hasattr(value, "_fields"):
+                words.extend(_name(type(value).__name__))
+            words.append(len(value))
+            for item in value:
+                self._write(item)
+        elif isinstance(value, Tensor):
+            k = value.shape[-1]
+            words.extend((self._hold(value), value.numel() // k, k))
+            words.extend((native_dtype(value.dtype).value, 0, 0))
+        elif isinstance(value, ops.Quantized):
+            self._write_quantized(value)
+        elif value is not None:
+            raise TypeError(f"decode: a program cannot hold a {type(value).__name__}")
 
-    def _values(self, tensor: Tensor | None) -> tuple[int, int]:
-        return self._address(tensor), 0 if tensor is None else native_dtype(tensor.dtype).value
-
-    def _weight(self, weight: ops.Weight) -> list[int]:
-        if isinstance(weight, Tensor):
-            return [self._address(weight), *weight.shape, native_dtype(weight.dtype).value, 0, 0, 0]
+    def _write_quantized(self, weight: ops.Quantized) -> None:
         info, parts = weight.info, weight.parts
         if weight.layout.name != PANELS.name:
             parts = PANELS.pack(weight.layout.unpack(parts, info), info)
-        words = [self._address(parts[0], native_layout(info).bytes), info.n, info.k]
-        words += native_dtype(info.scale_dtype).value, info.bits, info.group_length
-        table, zero, block_groups = native_encoding(info)
-        words += len(table), *_numbers(*table), zero, block_groups
-        return [*words, self._address(weight.perm)]
+        address = self._hold(parts[0], native_layout(info).bytes)
+        perm = 0 if weight.perm is None else self._hold(weight.perm)
+        self._words.extend((address, info.n, info.k, native_dtype(info.scale_dtype).value, perm))
+        self._words.extend(_encoding(info))
 
-    def _operation(self, operation: ops.Operation) -> list[int]:
-        match operation:
-            case ops.RmsNorm(x, out, weight, epsilon, offset):
-                return [0, *x, *out, *self._values(weight), len(weight), *_numbers(epsilon, offset)]
-            case ops.Project(projections):
-                words = [1, len(projections)]
-                for it in projections:
-                    words += *it.x, *it.out, *self._weight(it.weight), *self._values(it.bias)
-                    words += it.factor is not None, *_numbers(it.factor or 0)
-                return words
-            case ops.Rope(x, head_dim, rotation):
-                return [2, *x, head_dim, self._program.rotations.index(rotation)]
-            case ops.Attention(queries, keys, values, out, layer, scale, window):
-                assert self._program.cache is not None
-                sizes = layer, self._program.cache.head_dim, min(window or _NO_WINDOW, _NO_WINDOW)
-                return [3, *queries, *keys, *values, *out, *sizes, *_numbers(scale)]
-            case ops.Gate(x, up, out, activation):
-                return [4, *x, *up, *out, *_numbers(*_SIGMOIDS[activation])]
-            case ops.Experts(x, logits, out, gate_up, down, top_k, normalize, activation):
-                words = [5, *x, *logits, *out]
-                for weights in (gate_up, down):
-                    words += len(weights), *(word for it in weights for word in self._weight(it))
-                return [*words, top_k, normalize, *_numbers(*_SIGMOIDS[activation])]
-            case ops.Add(x, out):
-                return [6, *x, *out]
+    def _hold(self, tensor: Tensor, nbytes: int | None = None) -> int:
+        self._held.append(tensor.detach())  # which `tensor.data = other` leaves alone
+        return self._locate(self._held[-1], tensor.nbytes if nbytes is None else nbytes)
+
+
+def _number(value: float) -> int:
+    return int.from_bytes(struct.pack("<d", value), "little", signed=True)
+
+
+def _name(text: str) -> list[int]:
+    return [len(text), *text.encode()]
+
+
+@lru_cache(64)
+def _encoding(info: WeightInfo) -> list[int]:
+    table, zero, block_groups = native_encoding(info)
+    return [info.bits, info.group_length, zero, block_groups, len(table), *map(_number, table)]

@@ -18,7 +18,7 @@ from bitlathe._backends.registry import Entry, Status, describe_error, log, read
 from bitlathe._backends.widening import Widened, widened_info, widened_kernel
 from bitlathe._base.devices import is_present
 from bitlathe._base.modes import is_tracing
-from bitlathe_core.contract import STORED, Call, Kernel, Layout, LinearCall, Refusal
+from bitlathe_core.contract import STORED, Backend, Call, Kernel, Layout, LinearCall, Refusal
 from bitlathe_core.errors import FallbackWarning, NoBackendError
 from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
 
@@ -233,6 +233,8 @@ def _ask(entry: Entry, call: Call, by_name: bool) -> Kernel | Refusal:
     if backend is None or entry.failure:
         status = entry.status()
         return Refusal(f"{status.state}: {status.reason}")
+    if call.operation == "decode" and (refusal := _lacks_operations(backend, call)):
+        return refusal
     if lacking := _additions(call).difference(backend.format_additions):
         return _ask_widened(entry, call, by_name, lacking)
     try:
@@ -242,6 +244,16 @@ def _ask(entry: Entry, call: Call, by_name: bool) -> Kernel | Refusal:
     if not isinstance(answer, Kernel | Refusal):
         return Refusal(f"its select returned {answer!r}, not a Kernel or a Refusal")
     return entry.checked(call, answer) if isinstance(answer, Kernel) else answer
+
+
+def _lacks_operations(backend: Backend, call: Any) -> Refusal | None:
+    if not backend.decode_operations:
+        return Refusal(
+            "its decoder lists no decode_operations, so it was written for an older bitlathe; "
+            "see the changelog"
+        )
+    lacking = call.program.kinds.difference(backend.decode_operations)
+    return Refusal(f"its decoder has no {' or '.join(sorted(lacking))}") if lacking else None
 
 
 def _additions(call: Any) -> frozenset[str]:

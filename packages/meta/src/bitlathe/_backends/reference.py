@@ -25,7 +25,7 @@ from bitlathe_core.contract import (
     Refusal,
     ScaledMatmulCall,
 )
-from bitlathe_core.decoder import DecodeCall
+from bitlathe_core.decoder import OPERATIONS, DecodeCall
 from bitlathe_core.format import StoredWeight, WeightInfo, dequantize, pack_codes
 
 TILE = 1 << 20
@@ -46,6 +46,7 @@ class ReferenceBackend(Backend):
         "mul",
         "decode",
     )
+    decode_operations = OPERATIONS
     priority = 0
     format_additions = ("table", "two-level")
 

@@ -89,7 +89,7 @@ def variant_of(call: Call, kernel: Kernel) -> Hashable | None:
     elif isinstance(call, MulCall):
         traits = (call,)
     elif isinstance(call, DecodeCall):
-        traits = call.dtype, call.exact, frozenset(map(type, call.program.operations))
+        traits = call.dtype, call.exact, call.program.cache.dtype, frozenset(call.program.kinds)
     else:
         return None
     return call.operation, call.device, kernel.name, traits

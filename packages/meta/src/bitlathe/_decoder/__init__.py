@@ -1,1 +1,1 @@
-"""A model's generation step, described as data so that a backend can run it in one call."""
+"""Takes over a transformers model's `forward`, so that its own `generate` runs a native step."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from bitlathe._base.modes import PLAIN_TYPES, is_intercepted
 from bitlathe._base.torch_internals import has_function_mode, is_any_autocast_enabled
-from bitlathe._decoder import blocks
-from bitlathe._decoder.families import family_of
-from bitlathe._decoder.guard import Declined
-from bitlathe._decoder.plan import Plan, Ragged, forget, plan_for
+from bitlathe._decoder.plans import BACKBONES, PIECES
+from bitlathe._families import blocks
+from bitlathe._families.guard import Declined
+from bitlathe._families.registry import step_of
 from bitlathe.nn._layers import float_class
 
 
@@ -22,7 +23,7 @@ class Fused(nn.Module):
     """A base class for the modules that may run as one program."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        forget(self)
+        _forget(self)
         return super()._apply(fn, recurse)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -35,11 +36,11 @@ def attach(model: nn.Module) -> None:
 
 
 def unfused(model: nn.Module) -> Iterator[nn.Module]:
-    """Each base model of a known family, and the known pieces of any other."""
+    """Each backbone of a known family, and the known pieces of any other."""
     for child in model.children():
         if isinstance(child, Fused):
             continue
-        if family_of(type(child)) or blocks.recognise(type(child)):
+        if step_of(type(child)) or blocks.recognise(type(child)):
             yield child
         else:
             yield from unfused(child)
@@ -48,12 +49,17 @@ def unfused(model: nn.Module) -> Iterator[nn.Module]:
 def detach(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Fused) and "_float_class" in vars(type(module)):
-            forget(module)
+            _forget(module)
             module.__class__ = float_class(type(module))  # type: ignore[assignment]
 
 
+def _forget(module: nn.Module) -> None:
+    BACKBONES.forget(module)
+    PIECES.forget(module)
+
+
 def is_fused_model(module: nn.Module) -> bool:
-    return family_of(kind := float_class(type(module))) is not None and kind is not type(module)
+    return step_of(kind := float_class(type(module))) is not None and kind is not type(module)
 
 
 def is_plain_inference() -> bool:
@@ -75,12 +81,12 @@ def _run_model(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _run_piece(piece: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     if kwargs or len(args) != 1 or type(x := args[0]) not in PLAIN_TYPES:
         raise Declined("the call has other arguments")
-    plan = plan_for(piece, Plan)
+    plan = PIECES.get(piece)
     if x.is_nested or x.is_neg() or x.layout is not torch.strided or x.ndim < 2 or not x.numel():
         raise Declined("the input is not a plain matrix")
     if not x.is_contiguous():  # its caller may count on a result with the same strides
         raise Declined("the input is not contiguous")
-    if (x.shape[-1], x.dtype, x.device) != (plan.program.input.width, plan.dtype, plan.device):
+    if (x.shape[-1], x.dtype, x.device) != (plan.width, plan.dtype, plan.device):
         raise Declined("the input is not of the module's kind")
     return plan.apply(x)
 
@@ -92,16 +98,13 @@ def _fused_class(kind: Any) -> Any:
 @functools.cache
 def _make_class(kind: Any) -> Any:
     """transformers looks a class up by its name and module, so the subclass keeps both."""
-    run = _run_model if family_of(kind) else _run_piece
+    run = _run_model if step_of(kind) else _run_piece
 
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_plain_inference() and type(self) is fused:
-            try:
+            with suppress(Declined):
                 return run(self, args, kwargs)
-            except Declined:
-                if any(isinstance(it, Ragged) for it in kwargs.values()):
-                    raise
         return kind.forward(self, *args, **kwargs)
 
     body = {"_float_class": kind, "__module__": kind.__module__, "forward": forward}
@@ -111,6 +114,6 @@ def _make_class(kind: Any) -> Any:
 
 def _unpickle_fused(kind: type[nn.Module]) -> nn.Module:
     """Pickles name this function, so it keeps its name and its module."""
-    is_known = family_of(kind) or blocks.recognise(kind)
+    is_known = step_of(kind) or blocks.recognise(kind)
     module: nn.Module = object.__new__(_fused_class(kind) if is_known else kind)
     return module

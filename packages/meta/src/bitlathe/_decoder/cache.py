@@ -1,4 +1,4 @@
-"""A transformers cache whose keys and values lie in pages.
+"""A transformers cache whose contents lie in pages.
 
 A DynamicCache takes this class in place when the decoder first fills it. Whatever then asks for its
 `layers` turns it back into an ordinary one, so all code that takes a cache keeps working.
@@ -7,27 +7,76 @@ A DynamicCache takes this class in place when the decoder first fills it. Whatev
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from bitlathe._decoder.guard import Declined
-from bitlathe._decoder.pages import Pages, reserve
-from bitlathe._decoder.plan import ModelPlan
+from bitlathe._decoder import copying
+from bitlathe._decoder.plans import BackbonePlan
+from bitlathe._engine.state import PagedState
+from bitlathe._families.guard import Declined
+from bitlathe_core.decoder import DeltaRule
 
 
-@dataclass
 class Contents:
-    rows: list[Pages]
-    length: int
-    firsts: list[int]
-    """The first position that each layer holds. A sliding one may have dropped some."""
-    windows: list[int | None]
-    """Those of the model that filled it."""
-    dtype: torch.dtype
+    def __init__(self, plan: BackbonePlan, batch: int, layers: list[Any] | None = None) -> None:
+        self.rows, self.layers = plan.new_states(batch), layers or []
+        self.shape, self.owned, self.dtype = plan.shape, plan.description.cache_layers, plan.dtype
+        self._rules = {it.layer: it for it in plan.program.operations if isinstance(it, DeltaRule)}
+        self.shortest = 0
+        """The least length to crop to, where a sliding layer came with its first tokens dropped."""
+        self._earlier: list[list[PagedState]] = []
+        """The rows before each step since the last crop, if recurrent layers record their past."""
+
+    @property
+    def length(self) -> int:
+        return self.rows[0].length
+
+    def before_step(self, tokens: int) -> int:
+        """Returns how many of the tokens a later `crop` may take back."""
+        if not self.shape.recurrent_bytes:
+            return 0
+        recording = [it for it in self.layers if getattr(it, "record_past", False)]
+        if not recording:
+            return 0
+        self._earlier.append([row.fork(row.length) for row in self.rows])
+        kept: int = max(getattr(it, "recurrent_states_to_keep", 0) for it in recording)
+        # Without a matrix, transformers can take back any number of tokens.
+        return min(tokens - 1, kept) if self._rules else tokens - 1
+
+    def crop(self, length: int) -> bool:
+        """Returns False if it cannot."""
+        for rows in (self.rows, *reversed(self._earlier)):
+            if length >= self.shortest and rows[0].can_return_to(length):
+                self.rows, self._earlier = rows, []
+                for row in rows:
+                    row.truncate(length)
+                return True
+        return False
+
+    def select(self, indices: list[int]) -> None:
+        def chosen(rows: list[PagedState]) -> list[PagedState]:
+            firsts = {index: place for place, index in reversed(list(enumerate(indices)))}
+            return [
+                rows[index] if firsts[index] == place else rows[index].fork(rows[index].length)
+                for place, index in enumerate(indices)
+            ]
+
+        self.rows, self._earlier = chosen(self.rows), list(map(chosen, self._earlier))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Contents:
+        other = copy.copy(self)
+        other.layers = copy.deepcopy(self.layers, memo)
+        other.rows, *other._earlier = (
+            [row.fork(row.length) for row in rows] for rows in (self.rows, *self._earlier)
+        )
+        return other
+
+    def spill(self) -> None:
+        """Fills the ordinary layers."""
+        copying.copy_out(self.layers, self.owned, self.rows, self.dtype, self._rules)
 
 
 def _of_empty_layers(name: str) -> Any:
@@ -64,7 +113,7 @@ class PagedCache(DynamicCache):
         self._spill().layers = layers
 
     def __len__(self) -> int:
-        return len(self._contents.firsts)
+        return len(self._contents.layers)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._contents.length if layer_idx < len(self) else 0
@@ -73,15 +122,20 @@ class PagedCache(DynamicCache):
         if layer_idx >= len(self):
             return query_length, 0
         layer, length = vars(self)["layers"][layer_idx], self._contents.length
-        offset = max(0, length + 1 - layer.sliding_window) if layer.is_sliding else 0
+        slides = getattr(layer, "is_sliding", False)
+        offset = max(0, length + 1 - layer.sliding_window) if slides else 0
         return length - offset + query_length, offset
 
     def crop(self, tokens_to_remove: int) -> None:
-        contents = self._contents
-        if tokens_to_remove > 0 or any(contents.firsts):
-            self._spill().crop(tokens_to_remove)
-        else:
-            contents.length = max(0, contents.length + int(tokens_to_remove))
+        contents, count = self._contents, int(tokens_to_remove)
+        if count <= 0 and contents.crop(max(0, contents.length + count)):
+            return
+        if count < 0 and contents.shape.recurrent_bytes:
+            raise RuntimeError(
+                f"the cache's recurrent layers cannot take back {-count} tokens; call "
+                "activate_past_recording before the step"
+            )
+        self._spill().crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -96,15 +150,10 @@ class PagedCache(DynamicCache):
         if chosen.ndim != 1 or not len(chosen):
             self._spill().batch_select_indices(indices)
             return
-        rows: list[Pages] = []
-        for row in (contents.rows[index] for index in chosen.tolist()):
-            rows.append(row.fork(contents.length) if row in rows else row)
-        contents.rows = rows
+        contents.select(chosen.tolist())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PagedCache:
-        other, contents = object.__new__(PagedCache), self._contents
-        rows = [row.fork(contents.length) for row in contents.rows]
-        memo[id(contents)] = replace(contents, rows=rows)
+        other = object.__new__(PagedCache)
         vars(other).update(copy.deepcopy(vars(self), memo))
         return other
 
@@ -113,84 +162,30 @@ class PagedCache(DynamicCache):
 
     def _spill(self) -> Any:
         """Makes this an ordinary cache again."""
-        contents, layers = self._contents, vars(self)["layers"]
-        length, filled = contents.length, []
-        for index, (layer, first) in enumerate(zip(layers, contents.firsts, strict=True)):
-            if layer.is_sliding and not getattr(layer, "record_past", False):
-                first = max(first, length + 1 - layer.sliding_window)
-            states = [row.read(index, first, length) for row in contents.rows]
-            filled.append(torch.stack(states, dim=1).to(contents.dtype))
-        for layer, (keys, values) in zip(layers, filled, strict=True):
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys.clone(), values.clone()
-            if layer.is_sliding:
-                layer.cumulative_length = length
+        self._contents.spill()
         del self._contents
         self.__class__ = DynamicCache  # type: ignore[assignment]
         return self
 
 
-def empty_contents(plan: ModelPlan, batch: int) -> Contents:
-    rows = [plan.new_pages() for _ in range(batch)]
-    return Contents(rows, 0, [0] * len(plan.windows), plan.windows, plan.dtype)
-
-
-def contents_of(cache: Any, plan: ModelPlan, batch: int) -> Contents:
+def contents_of(cache: Any, plan: BackbonePlan, batch: int) -> Contents:
     """Moves a cache into pages, unless it is there. Raises Declined if it cannot be."""
+    owned = plan.description.cache_layers
     if type(cache) is PagedCache:
         held = cache._contents
-        if (len(held.rows), held.rows[0].shape, held.windows, held.dtype) == (
-            (batch, plan.cache_shape, plan.windows, plan.dtype)
-        ):
+        ours = batch, plan.shape, plan.dtype, plan.device
+        if (len(held.rows), held.shape, held.dtype, held.rows[0].pool.device) == ours:
             return held
         cache._spill()
     if type(cache) is not DynamicCache or cache.offloading:
         raise Declined(f"the cache is {'offloaded' if cache.offloading else type(cache).__name__}")
     layers: list[Any] = cache.layers
     if not layers and cache.layer_class_to_replicate is DynamicLayer:
-        layers = [DynamicLayer() for _ in plan.windows]
-    contents = _copy_in(layers, plan, batch)
-    for layer in layers:
-        layer.keys = layer.values = None
+        layers = [DynamicLayer() for _ in owned]
+    copying.check_kinds(layers, plan.shape, owned)
+    contents = Contents(plan, batch, layers)
+    contents.shortest = copying.copy_in(layers, owned, contents.rows, plan.dtype)
+    copying.empty(layers)
     vars(cache).update(layers=layers, _contents=contents)
     cache.__class__ = PagedCache
     return contents
-
-
-def _copy_in(layers: list[Any], plan: ModelPlan, batch: int) -> Contents:
-    if len(layers) != len(plan.windows) or not all(map(_suits, layers, plan.windows)):
-        raise Declined("the cache's layers are not those of this model")
-    contents = empty_contents(plan, batch)
-    lengths = {layer.get_seq_length() for layer in layers}
-    if lengths == {0}:
-        return contents
-    length, (_, heads, head_dim) = max(lengths), plan.cache_shape
-    if len(lengths) > 1:
-        raise Declined("the cache's layers differ in length")
-    contents.length = length
-    contents.firsts = [length - layer.keys.shape[-2] for layer in layers]
-    for layer, first, window in zip(layers, contents.firsts, plan.windows, strict=True):
-        expected = (batch, heads, length - first, head_dim), plan.dtype, plan.device
-        if not 0 <= first <= max(0, length + 1 - (window or length + 1)) or any(
-            (it.shape, it.dtype, it.device) != expected for it in (layer.keys, layer.values)
-        ):
-            raise Declined("the cache's tensors are not those of this model and batch")
-    is_narrow = all(_fits_float16(it) for layer in layers for it in (layer.keys, layer.values))
-    for row in [] if is_narrow else contents.rows:
-        row.widen()
-    reserve([(row, 0, length) for row in contents.rows])
-    for index, (layer, first) in enumerate(zip(layers, contents.firsts, strict=True)):
-        for row, keys, values in zip(contents.rows, layer.keys, layer.values, strict=True):
-            row.write(index, first, keys, values)
-    return contents
-
-
-def _suits(layer: Any, window: int | None) -> bool:
-    if type(layer) is DynamicSlidingWindowLayer:
-        return bool(layer.sliding_window == window)
-    return type(layer) is DynamicLayer
-
-
-def _fits_float16(states: Tensor) -> bool:
-    sizes = states.abs().amax(-1)
-    return bool(((sizes < 6e4) & ((sizes > 1e-3) | (sizes == 0))).all())

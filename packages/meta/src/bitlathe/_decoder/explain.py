@@ -11,10 +11,10 @@ from torch import nn
 from bitlathe._backends import choice
 from bitlathe._backends.choice import Explanation
 from bitlathe._decoder.attach import Fused, is_fused_model
-from bitlathe._decoder.builder import full_name
-from bitlathe._decoder.families import family_of
-from bitlathe._decoder.guard import Declined
-from bitlathe._decoder.plan import ModelPlan, Plan, plan_for
+from bitlathe._decoder.plans import BACKBONES, PIECES
+from bitlathe._families.builder import full_name
+from bitlathe._families.guard import Declined
+from bitlathe._families.registry import step_of
 
 
 def explain(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -36,7 +36,7 @@ def _explain_model(model: nn.Module) -> Explanation:
 
     try:
         check_outputs(base.config, {})
-        decision = plan_for(base, ModelPlan).decision
+        decision = BACKBONES.get(base).decision
     except Declined as error:
         return Explanation("torch", "the model's own forward", {"decoder": str(error)})
     return Explanation(decision.backend, decision.kernel.name, decision.declined)
@@ -44,7 +44,7 @@ def _explain_model(model: nn.Module) -> Explanation:
 
 def _explain_pieces(model: Any, pieces: list[Fused]) -> Explanation:
     base = getattr(model, "base_model", model)
-    if family_of(type(base)) is None:
+    if not any(step_of(type(module)) for module in model.modules()):
         declined = {"decoder": f"{full_name(type(base))} is not one of its families"}
     elif base is model:
         declined = {"decoder": "it takes a model with a head, such as a causal language model"}
@@ -53,7 +53,7 @@ def _explain_pieces(model: Any, pieces: list[Fused]) -> Explanation:
     counts: Counter[str] = Counter()
     for piece in pieces:
         try:
-            plan_for(piece, Plan)
+            PIECES.get(piece)
             counts[type(piece).__name__] += 1
         except Declined as error:
             declined.setdefault(type(piece).__name__, str(error))

@@ -1,45 +1,48 @@
-"""Runs a call of a family's base model as one step, if its arguments ask for nothing else."""
+"""Runs a call of a family's backbone as one step, if its arguments ask for nothing else."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from bitlathe._base.modes import PLAIN_TYPES
-from bitlathe._decoder.cache import contents_of, empty_contents
-from bitlathe._decoder.guard import Declined
-from bitlathe._decoder.plan import ModelPlan, Ragged, Span, plan_for
+from bitlathe._decoder.arguments import is_plain, masks_of, positions_of
+from bitlathe._decoder.cache import Contents, contents_of
+from bitlathe._decoder.plans import BACKBONES, BackbonePlan
+from bitlathe._families.guard import Declined
+from bitlathe.nn._layers import float_class
 
-_POSITIONAL = "input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"
 _EXTRAS = "output_attentions", "output_hidden_states", "output_router_logits"
-_TAKEN = {*_POSITIONAL, *_EXTRAS, "past_key_values", "return_dict", "tie_last_hidden_states"}
+_TAKEN = {
+    *("input_ids", "attention_mask", "position_ids", "cache", "past_key_values", "use_cache"),
+    *("return_dict", "tie_last_hidden_states", "logits_to_keep", *_EXTRAS),
+}
 
 
 def forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raises Declined before anything has changed."""
-    given = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
-    if len(given) != len(args) + len(kwargs) or any(
-        value is not None and name not in _TAKEN for name, value in kwargs.items()
-    ):
-        raise Declined("the call has other arguments")
+    names = _parameters(float_class(type(model)))
+    given = dict(zip(names, args, strict=False), **kwargs)
     config = model.config
     check_outputs(config, given)
-    cache = given.get("cache")
-    cache = given.get("past_key_values") if cache is None else cache
-    plan = plan_for(model, ModelPlan)
-    if isinstance(cache, Ragged):
-        return plan.output(_ragged_step(model, plan, given["input_ids"], cache))
+    plan = BACKBONES.get(model)
+    others = {name for name, value in given.items() if value is not None} - _TAKEN
+    if len(given) != len(args) + len(kwargs) or others.difference(
+        embedding.argument for embedding in plan.description.embeddings
+    ):
+        raise Declined("the call has other arguments")
 
-    use_cache = given.get("use_cache")
+    cache, use_cache = given.get("cache"), given.get("use_cache")
+    cache = given.get("past_key_values") if cache is None else cache
     use_cache = config.use_cache if use_cache is None else use_cache
     if cache is not None and not use_cache:
         raise Declined("the call has a cache, and use_cache is false")
     if cache is None and use_cache:
         cache = DynamicCache(config=config)
-    output = plan.output(_batch_step(model, plan, given, cache), cache)
+    output = plan.description.output_class(_step(model, plan, given, cache), cache)
     as_dict = given.get("return_dict")
     return output if (config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
@@ -51,94 +54,57 @@ def check_outputs(config: Any, given: dict[str, Any]) -> None:
             raise Declined(f"{name} is set")
 
 
-def _batch_step(model: nn.Module, plan: ModelPlan, given: dict[str, Any], cache: Any) -> Tensor:
+@functools.cache
+def _parameters(kind: Any) -> list[str]:
+    parameters = inspect.signature(kind.forward).parameters.values()
+    return [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD][1:]
+
+
+def _step(model: Any, plan: BackbonePlan, given: dict[str, Any], cache: Any) -> Tensor:
     ids: Any = given.get("input_ids")
-    x: Any = given.get("inputs_embeds")
-    source = x if ids is None else ids
-    if (ids is None) == (x is None) or not _is_plain(source, 3 if ids is None else 2):
+    embedded = [given.get(embedding.argument) for embedding in plan.description.embeddings]
+    if not all((it is None) != (ids is None) for it in embedded):
         raise Declined("the call needs either ids or embeddings")
+    source: Any = embedded[0] if ids is None else ids
+    if not is_plain(source, 3 if ids is None else 2):
+        raise Declined("its input is not a plain tensor")
     batch, tokens = source.shape[:2]
-    past = 0 if cache is None else cache.get_seq_length()
-    mask, position_ids = given.get("attention_mask"), given.get("position_ids")
-    masks = _masks(mask, batch, past + tokens)
-    positions = _positions(position_ids, batch, past, tokens)
-    if mask is None and cache is None and positions != _positions(None, batch, 0, tokens):
+    past = 0 if cache is None else int(cache.get_seq_length())
+    mask = given.get("attention_mask")
+    masks = masks_of(mask, plan.shape.windows, batch, past, tokens)
+    positions = positions_of(given.get("position_ids"), batch, past, tokens)
+    if mask is None and cache is None and positions != positions_of(None, batch, 0, tokens):
         raise Declined("the positions may mark packed sequences")
-    _check_context(plan, tokens, positions)
-    if x is not None:
-        _check_embeddings(plan, x)
-    contents = empty_contents(plan, batch) if cache is None else contents_of(cache, plan, batch)
-
-    x = _embed(model, plan, ids) if x is None else x
-    spans = [Span(row, past, tokens, it) for row, it in zip(contents.rows, masks, strict=True)]
-    states = plan.step(x.reshape(batch * tokens, -1).contiguous(), spans, positions)
-    contents.length += tokens
-    return states.view(batch, tokens, -1)
-
-
-def _ragged_step(model: nn.Module, plan: ModelPlan, ids: Tensor, ragged: Ragged) -> Tensor:
-    if plan.has_dynamic_rope and len(ragged.caches) > 1:
-        raise Declined("each sequence needs its own frequencies")
-    spans: list[Span] = []
-    positions: list[int] = []
-    held = [contents_of(cache, plan, 1) for cache in ragged.caches]
-    for contents, tokens in zip(held, ragged.tokens, strict=True):
-        spans.append(Span(contents.rows[0], contents.length, tokens))
-        positions += range(contents.length, contents.length + tokens)
-        _check_context(plan, tokens, positions[-1:])
-    states = plan.step(_embed(model, plan, ids)[0].contiguous(), spans, positions)
-    for contents, tokens in zip(held, ragged.tokens, strict=True):
-        contents.length += tokens
-    return states[None]
-
-
-def _embed(model: Any, plan: ModelPlan, ids: Tensor) -> Tensor:
-    x: Tensor = model.embed_tokens(ids)
-    _check_embeddings(plan, x)
-    if x.shape[:2] != ids.shape:
-        raise Declined("the embeddings are not one for each token")
-    return x
-
-
-def _check_embeddings(plan: ModelPlan, x: Tensor) -> None:
-    expected = plan.program.input.width, plan.dtype, plan.device
-    if not _is_plain(x, 3) or (x.shape[2], x.dtype, x.device) != expected:
-        raise Declined("the embeddings are not of the model's kind")
-
-
-def _check_context(plan: ModelPlan, tokens: int, positions: list[int]) -> None:
     if tokens > 1 and plan.context is not None and max(positions) >= plan.context:
         raise ValueError(
             f"the prompt reaches {max(positions) + 1:,} tokens, and the model's context is "
             f"{plan.context:,}; shorten it, or raise config.max_position_embeddings"
         )
+    if ids is None:
+        x = _checked(plan, embedded, batch, tokens)
+    contents = Contents(plan, batch) if cache is None else contents_of(cache, plan, batch)
+    if ids is not None:
+        tables = (getattr(model, embedding.module) for embedding in plan.description.embeddings)
+        x = _checked(plan, [table(ids) for table in tables], batch, tokens)
+
+    # As in the model's own forward, layers that only read the cache skip the unwanted tokens.
+    keep = given.get("logits_to_keep")
+    skips = isinstance(keep, int) and keep > 0 and not plan.description.cache_layers[-1]
+    outputs = min(keep or tokens, tokens) if skips else tokens
+    drafted = contents.before_step(tokens)
+    return plan.step(x, contents.rows, positions, masks, outputs, drafted).view(batch, outputs, -1)
 
 
-def _is_plain(tensor: Any, ndim: int) -> bool:
-    return bool(
-        type(tensor) in PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor.is_meta)
-        and tensor.ndim == ndim
-        and tensor.numel()
-    )
-
-
-def _masks(mask: Any, batch: int, length: int) -> list[Tensor | None]:
-    if mask is None or (isinstance(mask, dict) and all(it is None for it in mask.values())):
-        return [None] * batch
-    if not _is_plain(mask, 2) or mask.shape != (batch, length):
-        raise Declined("the mask is not one flag for each token")
-    return [None] * batch if mask.all() else list(mask.bool().contiguous())
-
-
-def _positions(given: Any, batch: int, past: int, tokens: int) -> list[int]:
-    if given is None:
-        return list(range(past, past + tokens)) * batch
-    if not (
-        _is_plain(given, 2)
-        and given.dtype in (torch.int64, torch.int32)
-        and given.shape in ((1, tokens), (batch, tokens))
-    ):
-        raise Declined("the positions are not one integer for each token")
-    return [it for row in given.tolist() for it in row] * (batch // len(given))
+def _checked(plan: BackbonePlan, embedded: list[Any], batch: int, tokens: int) -> Tensor:
+    for x, embedding in zip(embedded, plan.description.embeddings, strict=True):
+        expected = (
+            (batch, tokens),
+            batch * tokens * embedding.columns.width,
+            plan.dtype,
+            plan.device,
+        )
+        if not (is_plain(x, 3) or is_plain(x, 4)) or (
+            (x.shape[:2], x.numel(), x.dtype, x.device) != expected
+        ):
+            raise Declined("the embeddings are not of the model's kind")
+    return plan.join(embedded)

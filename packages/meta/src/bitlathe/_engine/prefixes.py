@@ -1,94 +1,115 @@
-"""Reusing other answers' caches, so that a prompt that begins alike is not read again."""
+"""The states of earlier sequences, kept so that a prompt that begins alike is not read again."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bitlathe._decoder.batching import new_cache
-from bitlathe._engine.sampling import Indices
+from bitlathe._engine.runner import State
+from bitlathe_core.decoder import PAGE
 
-_MOST_TOKENS = 32768
-_LEAST_WORTH_A_COPY = 16
-_COPIED_PER_READ = 64
-"""At least this many tokens of a cache are copied in the time that the model reads one."""
-_TEMPLATE_TOKENS = 4
-"""A template may end a prompt with tokens that it omits from the next turn's."""
+Tokens = NDArray[np.int32]
+_Key = tuple[Hashable, int]
+
+_COMPARED = 8
+"""Of the entries that share a prompt's last whole page, how many are searched for more tokens."""
 
 
 @dataclass(eq=False)
 class _Entry:
-    cache: Any
-    tokens: Indices
-    prompt_length: int
+    tokens: Tokens
+    state: State
+    resumes: list[_Key]
+    passes: list[_Key]
 
 
-class PrefixCaches:
-    """Holds up to `capacity` caches of finished answers, and drops the oldest first."""
+class Prefixes:
+    """Only sequences of the same `scope` share. The entry that was used longest ago goes first.
 
-    def __init__(self, model: Any, capacity: int) -> None:
-        self._model, self._capacity = model, capacity
-        self._entries: list[_Entry] = []
+    An entry is found by the hash of its start, at each page's edge and at the ends of its prompt
+    and of its answer. So a search costs the same however many are kept.
+    """
 
-    def keep(self, cache: Any, prompt: list[int], answer: list[int]) -> None:
-        if length := cache.get_seq_length():
-            tokens = np.array((prompt + answer)[:length])
-            self._entries.append(_Entry(cache, tokens, min(len(prompt), length)))
-        while len(self._entries) > self._capacity or (
-            len(self._entries) > 1 and sum(len(e.tokens) for e in self._entries) > _MOST_TOKENS
-        ):
-            del self._entries[0]
+    def __init__(self) -> None:
+        self._entries: dict[_Entry, None] = {}
+        self._resumable: dict[_Key, dict[_Entry, None]] = {}
+        self._passed: Counter[_Key] = Counter()
+        self._factors = np.zeros(0, np.uint64)
 
-    def take(self, prompt: list[int], running: Iterable[tuple[list[int], Any]]) -> Any | None:
-        """A cache of as much of the prompt as is known, short of its last token.
+    def __len__(self) -> int:
+        return len(self._entries)
 
-        `running` has the prompt and the cache of each answer in flight. The result is None while
-        one of them is still reading a part that is worth waiting for.
+    def keep(self, scope: Hashable, tokens: list[int], state: State, prompt_length: int) -> None:
+        """Keeps a fork of the state, unless the same tokens are already kept."""
+        length = state.length
+        own = np.array(tokens[:length], np.int32)
+        hashes, edges = self._hashes(own), range(0, length + 1, PAGE)
+        ends = {min(prompt_length, length), length}
+        resumes = [(scope, hashes[at]) for at in {*edges, *ends} if state.can_return_to(at)]
+        if not length or all(key in self._resumable for key in resumes):
+            return
+        entry = _Entry(own, state.fork(length), resumes, [(scope, hashes[at]) for at in edges])
+        self._entries[entry] = None
+        self._passed.update(entry.passes)
+        for key in resumes:
+            self._resumable.setdefault(key, {})[entry] = None
+
+    def find(
+        self, scope: Hashable, tokens: Tokens, most: int, by_token: bool
+    ) -> tuple[State | None, int]:
+        """A state that can return to as many of the tokens as any, up to `most`, and how many.
+
+        Without `by_token` only whole pages or a whole earlier turn count. Otherwise a client could
+        spell out another's prompt, a token at a time, from how much of its own was cached.
         """
-        wanted = np.array(prompt[:-1])
-        known, entry = 0, None
-        for each in self._entries:
-            common = _common_length(each.tokens, wanted)
-            if common > known and (self._is_spare(each, common) or _repays(each.cache, common)):
-                known, entry = common, each
-        shared = [(_common_length(np.array(other), wanted), cache) for other, cache in running]
-        shared = [(common, cache) for common, cache in shared if _repays(cache, common - known)]
-        if shared:
-            common, cache = max(shared, key=lambda match: match[0])
-            if cache.get_seq_length() < common:
-                return None
-            return self._cropped(copy.deepcopy(cache), common)
-        if entry is None:
-            return new_cache(self._model)
-        if not self._is_spare(entry, known):  # another conversation, which may yet go on
-            return self._cropped(copy.deepcopy(entry.cache), known)
-        self._entries.remove(entry)
-        return self._cropped(entry.cache, known)
+        hashes = self._hashes(tokens[: most + 1])
+        for at in range(len(hashes) - 1, -1, -1):
+            best, found = 0, None
+            for entry in islice(reversed(self._resumable.get((scope, hashes[at]), {})), _COMPARED):
+                common = common_length(entry.tokens, tokens)
+                length = min(most, common if by_token else at)
+                length = length if entry.state.can_return_to(length) else min(most, at)
+                if common >= at and length > best and entry.state.can_return_to(length):
+                    best, found = length, entry
+            if found:
+                self._entries[found] = self._entries.pop(found)
+                return found.state, best
+        return None, 0
 
-    def _is_spare(self, entry: _Entry, common: int) -> bool:
-        is_next_turn = common >= entry.prompt_length - _TEMPLATE_TOKENS
-        is_next_to_go = len(self._entries) == self._capacity and entry is self._entries[0]
-        return is_next_turn or is_next_to_go
+    def shared_pages(self, scope: Hashable, tokens: Tokens) -> int:
+        """How many of the first pages an earlier sequence had too, whether or not it kept them."""
+        hashes = self._hashes(tokens)[PAGE::PAGE]
+        return sum((scope, value) in self._passed for value in hashes)
 
-    def _cropped(self, cache: Any, length: int) -> Any:
-        if surplus := cache.get_seq_length() - length:
-            try:
-                cache.crop(-surplus)
-            except RuntimeError:  # a full sliding window has forgotten what came before it
-                return new_cache(self._model)
-        return cache
+    def drop_oldest(self) -> bool:
+        if (entry := next(iter(self._entries), None)) is None:
+            return False
+        del self._entries[entry]
+        self._passed.subtract(entry.passes)
+        for key in entry.passes:
+            if not self._passed[key]:
+                del self._passed[key]
+        for key in entry.resumes:
+            del self._resumable[key][entry]
+            if not self._resumable[key]:
+                del self._resumable[key]
+        return True
+
+    def _hashes(self, tokens: Tokens) -> list[int]:
+        """Of each start, from the empty one on. A collision costs time: hits are compared."""
+        if (missing := len(tokens) - len(self._factors)) > 0:
+            more = np.random.default_rng().integers(1 << 64, size=2 * missing, dtype=np.uint64)
+            self._factors = np.append(self._factors, more)
+        terms = (tokens + 1).astype(np.uint64) * self._factors[: len(tokens)]
+        return [0, *terms.cumsum().tolist()]
 
 
-def _repays(cache: Any, saved: int) -> bool:
-    """Whether to copy this cache, rather than read that many tokens."""
-    return bool(saved >= max(_LEAST_WORTH_A_COPY, cache.get_seq_length() // _COPIED_PER_READ))
-
-
-def _common_length(first: Indices, second: Indices) -> int:
+def common_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     different = np.flatnonzero(first[:length] != second[:length])
     return int(different[0]) if len(different) else length

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from bitlathe._engine.rules import Rules
 from bitlathe._engine.sampling import Floats, Sampler, Sampling, largest, log_softmax
 
 Finish = Literal["stop", "length"]
@@ -68,6 +69,9 @@ class Sequence:
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.started = self.first_token_time = self.last_token_time = time.perf_counter()
         self.sampler = Sampler(request.sampling, request.prompt)
+        self.rules: Rules | None = None
+        self.max_tokens = request.max_tokens
+        """The scheduler lowers it to what the context and the cache can hold."""
 
     @property
     def is_over(self) -> bool:
@@ -87,11 +91,12 @@ class Sequence:
         if not request.max_tokens:
             self.finish = "length"
             return Token(None, None, self.finish)
-        token = self.sampler.sample(logits if constraint is None else constraint.mask(logits))
+        scores = logits if self.rules is None else self.rules.apply(self.tokens, logits)
+        token = self.sampler.sample(scores if constraint is None else constraint.mask(scores))
         self.tokens.append(token)
         if token in request.ends:
             self.finish = "stop"
-        elif len(self.tokens) >= request.max_tokens:
+        elif len(self.tokens) >= self.max_tokens:
             self.finish = "length"
         elif constraint is not None:
             constraint.accept(token)

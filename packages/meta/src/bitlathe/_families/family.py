@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf.step import Step
 from bitlathe._conversion.settings import Settings
+from bitlathe._families.transformer import Transformer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -67,3 +68,7 @@ class Family:
     mlx: Mlx = Mlx()
     publishes_experts_fused: bool = False
     """Whether its float checkpoints hold all experts in one tensor, and not a layer for each."""
+    step: type[Transformer] | None = None
+    """What describes its native step."""
+    wrappers: Sequence[str] = ()
+    """The classes that also take images, and that on text alone are the backbone and a head."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
@@ -18,6 +20,9 @@ from bitlathe._conversion.gguf.step import (
     requires,
 )
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Heads, Transformer
+from bitlathe_core import decoder as ops
+from bitlathe_core.decoder import Columns
 
 NAMES = {
     **POST_ATTENTION,
@@ -55,6 +60,35 @@ _LAYERS = (
     number("final_logit_softcapping", "final_logit_softcapping", 30.0),
 )
 
+
+class Gemma2(Transformer):
+    has_layer_types = True
+    norm_offset = 1.0
+
+    def layer(self, layer: nn.Module, index: int) -> None:
+        """Each half also has a norm on its result."""
+        hidden, normed = self.hidden, self.normed
+        result = self.builder.columns("result", hidden.width)
+        self.norm(layer, "input_layernorm", hidden, normed)
+        self.mixer(layer, index, normed, result, None)
+        self.add_normed(layer, "post_attention_layernorm", result)
+        self.norm(layer, "pre_feedforward_layernorm", hidden, normed)
+        self.mlp(layer, normed, result, None)
+        self.add_normed(layer, "post_feedforward_layernorm", result)
+
+    def add_normed(self, layer: nn.Module, name: str, x: Columns) -> None:
+        self.norm(layer, name, x, x)
+        self.builder.add(ops.Add(x, self.hidden))
+
+    def attend(self, module: nn.Module, index: int, heads: Heads, out: Columns) -> ops.Attention:
+        is_capped = self.config._attn_implementation != "sdpa"  # which has no cap
+        cap = self.guard.get(module, "attn_logit_softcapping") if is_capped else None
+        return super().attend(module, index, heads, out)._replace(cap=cap)
+
+    def head(self, root: nn.Module) -> ops.Head:
+        return super().head(root)._replace(cap=self.config.final_logit_softcapping)
+
+
 GEMMA2 = Family(
     "Gemma 2",
     "gemma2",
@@ -62,4 +96,5 @@ GEMMA2 = Family(
     "Gemma2ForCausalLM",
     Gguf("gemma2", _LAYERS, NAMES),
     Mlx((mlx.rope(), mlx.no_window), fits_float16=False),
+    step=Gemma2,
 )

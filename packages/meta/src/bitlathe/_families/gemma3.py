@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
@@ -12,6 +14,9 @@ from bitlathe._conversion.gguf.step import (
 )
 from bitlathe._families import gemma2
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Heads, Transformer
+from bitlathe_core import decoder as ops
+from bitlathe_core.decoder import Columns
 
 _CAP = number("final_logit_softcapping", "final_logit_softcapping")
 
@@ -51,6 +56,20 @@ _LAYERS = (
     OPTIONAL_CAP,
 )
 
+
+class Gemma3(gemma2.Gemma2):
+    head_norms = "q_norm", "k_norm"
+    has_rope_types = True
+
+    def attend(self, module: nn.Module, index: int, heads: Heads, out: Columns) -> ops.Attention:
+        return Transformer.attend(self, module, index, heads, out)
+
+    def head(self, root: nn.Module) -> ops.Head:
+        """The class that takes images does not cap its logits."""
+        head = super().head(root)
+        return head if root.config is self.config else head._replace(cap=None)
+
+
 GEMMA3 = Family(
     "Gemma 3",
     "gemma3_text",
@@ -61,4 +80,6 @@ GEMMA3 = Family(
         (mlx.ANY_ROPE, mlx.full_attention_every("sliding_window_pattern"), _local_rope_for_mlx),
         fits_float16=False,
     ),
+    step=Gemma3,
+    wrappers=("gemma3.Gemma3ForConditionalGeneration",),
 )

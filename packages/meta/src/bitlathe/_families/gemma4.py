@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
+from torch import nn
 
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
@@ -16,8 +19,13 @@ from bitlathe._conversion.gguf.step import (
     Step,
     integer,
 )
-from bitlathe._families import gemma2, gemma3
+from bitlathe._families import blocks, gemma2, gemma3
+from bitlathe._families.builder import Builder
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.guard import Declined
+from bitlathe._families.transformer import Description, Heads
+from bitlathe_core import decoder as ops
+from bitlathe_core.decoder import Columns
 
 _NAMES = {
     **gemma2.NAMES,
@@ -127,6 +135,132 @@ _MARKS = [
     for mark in (f"<|{name}>", f"<{name}|>")
 ]
 
+
+class Gemma4(gemma3.Gemma3):
+    norm_offset = 0.0
+    output_class = "Gemma4TextModelOutputWithPast"
+    is_chain = False
+
+    def __init__(self, builder: Builder, model: nn.Module) -> None:
+        super().__init__(builder, model)
+        self._shared: dict[str, int] = {}
+        """For each type of layer, the one of the cache that later layers read."""
+        self._per_layer: int = self.guard.get(model, "hidden_size_per_layer_input") or 0
+        if self._per_layer:
+            width = self.config.num_hidden_layers * self._per_layer
+            self.add_embedding("per_layer_inputs", "embed_tokens_per_layer", width)
+
+    def begin(self) -> None:
+        """Each layer has its own embedding of the token, mixed with a projection of the usual."""
+        if not self._per_layer:
+            return
+        builder, model, inputs = self.builder, self.model, self.embeddings[1].columns
+        projected = builder.columns("projected", inputs.width)
+        builder.project(model, self.hidden, per_layer_model_projection=projected)
+        factor = self.guard.get(model, "per_layer_model_projection_scale")
+        builder.add(ops.Scale(projected, projected, factor))
+        self.norm(model, "per_layer_projection_norm", projected, projected)
+        builder.add(ops.Add(projected, inputs))
+        builder.add(ops.Scale(inputs, inputs, self.guard.get(model, "per_layer_input_scale")))
+
+    def layer(self, layer: nn.Module, index: int) -> None:
+        super().layer(layer, index)
+        builder, size = self.builder, self._per_layer
+        if size:
+            gate = builder.columns("gate", size)
+            own = Columns(self.embeddings[1].columns.start + index * size, size)
+            builder.project(layer, self.hidden, per_layer_input_gate=gate)
+            builder.add(ops.Gate(gate, own, gate, blocks.activation(builder, layer, "act_fn")))
+            builder.project(layer, gate, per_layer_projection=self.normed)
+            self.add_normed(layer, "post_per_layer_input_norm", self.normed)
+        factor = builder.vector(layer, "layer_scalar")
+        builder.add(ops.Scale(self.hidden, self.hidden, weight=factor))
+
+    def project_heads(self, module: nn.Module, x: Columns) -> Heads:
+        builder, size = self.builder, self.guard.get(module, "head_dim")
+        queries = builder.columns("queries", builder.outputs(module, "q_proj"))
+        if self.guard.get(module, "is_kv_shared_layer"):
+            builder.project(module, x, q_proj=queries)
+            return Heads(size, queries, None, None)
+        width = builder.outputs(module, "k_proj")
+        keys, values = builder.columns("keys", width), builder.columns("values", width)
+        own = {"v_proj": values} if self.guard.has_child(module, "v_proj") else {}
+        builder.project(module, x, add=None, q_proj=queries, k_proj=keys, **own)
+        self._plain_norm(module, "v_norm", own.get("v_proj", keys), values, size)
+        return Heads(size, queries, keys, values)
+
+    def _plain_norm(
+        self, parent: nn.Module, name: str, x: Columns, out: Columns, size: int
+    ) -> None:
+        """One with no weight."""
+        norm = self.own(parent, name, "RMSNorm")
+        if self.guard.get(norm, "with_scale"):
+            raise self.guard.decline(norm, "has a weight")
+        ones = torch.ones(size, dtype=torch.float32, device=self.builder.device)
+        self.builder.add(ops.RmsNorm(x, out, ones, self.guard.get(norm, "variance_epsilon")))
+
+    def cache_layer(self, module: nn.Module, index: int, heads: Heads) -> int:
+        kind = self.guard.get(module, "layer_type")
+        if heads.keys is None:
+            return self._shared[kind]
+        layer = super().cache_layer(module, index, heads)
+        if self.guard.get(module, "store_full_length_kv"):
+            self._shared[kind] = layer
+        return layer
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        """The experts run beside the MLP, and are routed from the layer's own state."""
+        builder, guard = self.builder, self.guard
+        super().mlp(layer, x, out, add)
+        if not guard.get(layer, "enable_moe_block"):
+            return
+        self.norm(layer, "post_feedforward_layernorm_1", out, out)
+        router = self.own(layer, "router", "Router")
+        self._plain_norm(router, "norm", self.hidden, x, x.width)
+        factor, weight = guard.get(router, "scalar_root_size"), builder.vector(router, "scale")
+        builder.add(ops.Scale(x, x, factor, weight))
+        logits = builder.columns("routes", builder.outputs(router, "proj"))
+        builder.project(router, x, proj=logits)
+        factors = builder.vector(router, "per_expert_scale")
+        routing = ops.Routing(self.config.top_k_experts, True, expert_factors=factors)
+        self.norm(layer, "pre_feedforward_layernorm_2", self.hidden, x)
+        mixed = builder.columns("mixed", x.width)
+        experts = self.own(layer, "experts", "Experts")
+        builder.add(blocks.experts(builder, experts, routing, x, logits, mixed))
+        self.norm(layer, "post_feedforward_layernorm_2", mixed, mixed)
+        builder.add(ops.Add(mixed, out))
+
+    def head(self, root: nn.Module) -> ops.Head:
+        return gemma2.Gemma2.head(self, root)
+
+    def assistant(self, draft: nn.Module, target: Description) -> Description | None:
+        """It takes a token and the state that predicted it, and reads this model's cache."""
+        if not type(draft).__module__.startswith(f"{self.source.__package__}_assistant."):
+            return None
+        builder, width = self.builder, self.hidden.width
+        if draft.backbone_hidden_size != width:
+            raise Declined(f"it assists a model of width {draft.backbone_hidden_size}, not {width}")
+        joined = builder.columns("joined", 2 * width)
+        embedding, state = joined.split(width, width)
+        builder.embed(self.model, "embed_tokens", embedding)
+
+        own = type(self)(builder, self.guard.child(draft, "model"))
+        builder.layers = list(target.program.cache.layers)
+        for kind, layers in zip(self.config.layer_types, target.cache_layers, strict=True):
+            if layers:
+                own._shared[kind] = layers[0]
+        builder.project(draft, joined, pre_projection=own.hidden)
+        own.layers()
+        own.norm(own.model, "norm", own.hidden, own.normed)
+        builder.project(draft, own.normed, post_projection=state)
+        found = own.finish(state, state, builder.head(draft, "lm_head", own.normed))
+        return found._replace(program=replace(found.program, cache=target.program.cache))
+
+
+class Gemma4Unified(Gemma4):
+    output_class = "Gemma4UnifiedTextModelOutputWithPast"
+
+
 GEMMA4 = Family(
     "Gemma 4",
     "gemma4_text",
@@ -135,4 +269,14 @@ GEMMA4 = Family(
     Gguf("gemma4", _LAYERS, _NAMES, tokenizer_model="gemma4", visible_tokens=(*_MARKS, '<|"|>')),
     Mlx((_sizes_for_mlx,), {".switch_mlp.": ".experts.switch_glu."}, fits_float16=False),
     publishes_experts_fused=True,
+    step=Gemma4,
+    wrappers=("gemma4.Gemma4ForConditionalGeneration",),
+)
+GEMMA4_UNIFIED = Family(
+    "Gemma 4 Unified",
+    "gemma4_unified_text",
+    "gemma4_unified.Gemma4UnifiedTextModel",
+    "Gemma4UnifiedForCausalLM",
+    step=Gemma4Unified,
+    wrappers=("gemma4_unified.Gemma4UnifiedForConditionalGeneration",),
 )

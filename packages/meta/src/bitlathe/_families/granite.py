@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf.source import Source
 from bitlathe._conversion.gguf.step import (
@@ -10,6 +12,8 @@ from bitlathe._conversion.gguf.step import (
 )
 from bitlathe._families import llama
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Transformer
+from bitlathe_core import decoder as ops
 
 
 def _read_attention(source: Source) -> None:
@@ -26,6 +30,19 @@ _MULTIPLIERS = (
     Step(_read_attention, number("attention_multiplier", "attention.scale").write),
 )
 
+
+class Granite(Transformer):
+    def begin(self) -> None:
+        factor = self.guard.get(self.model, "embedding_multiplier")
+        self.builder.add(ops.Scale(self.hidden, self.hidden, factor))
+
+    def residual_factor(self, layer: nn.Module) -> float:
+        return float(self.guard.get(layer, "residual_multiplier"))
+
+    def head(self, root: nn.Module) -> ops.Head:
+        return super().head(root)._replace(factor=1 / self.config.logits_scaling)
+
+
 GRANITE = Family(
     "Granite",
     "granite",
@@ -33,4 +50,5 @@ GRANITE = Family(
     "GraniteForCausalLM",
     Gguf("granite", (*_MULTIPLIERS, llama.ROPE, *llama.LAYERS)),
     Mlx((mlx.ANY_ROPE,)),
+    step=Granite,
 )

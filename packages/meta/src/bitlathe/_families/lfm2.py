@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
@@ -14,7 +16,11 @@ from bitlathe._conversion.gguf.step import (
     integer,
     number,
 )
+from bitlathe._families import blocks
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Transformer
+from bitlathe_core import decoder as ops
+from bitlathe_core.decoder import Columns
 
 _NAMES = {
     "token_embd_norm": "model.embedding_norm",
@@ -60,6 +66,58 @@ _LAYERS = (
     Step(_read_layers, _write_layers),
 )
 
+
+class Lfm2(Transformer):
+    final_norm = "embedding_norm"
+    layer_norms = "operator_norm", "ffn_norm"
+    head_norms = "q_layernorm", "k_layernorm"
+    attention_output = "out_proj"
+
+    def mixer(
+        self, layer: nn.Module, index: int, x: Columns, out: Columns, add: float | None
+    ) -> None:
+        if self.guard.get(layer, "is_attention_layer"):
+            return super().mixer(layer, index, x, out, add)
+        builder, module = self.builder, self.own(layer, "conv", "ShortConv")
+        joined, result = builder.columns("raw", 3 * x.width), builder.columns("convolved", x.width)
+        before, after, values = joined.split(x.width, x.width, x.width)
+        self.check_index(module, index)
+        builder.add(ops.ClearPadding(x))
+        builder.project(module, x, in_proj=joined)
+        builder.add(ops.Gate(before, values, values, "identity"))
+        self.convolve(module, "conv", values, result, "identity")
+        builder.add(ops.Gate(after, result, result, "identity"))
+        builder.project(module, result, out_proj=out, add=add)
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        mlp = self.own(layer, "feed_forward", "MLP")
+        blocks.gated(self.builder, mlp, ("w1", "w3", "w2"), "silu", x, out, add)
+
+
+class Lfm2Moe(Lfm2):
+    output_class = "MoeModelOutputWithPast"
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        builder, guard = self.builder, self.guard
+        if not guard.has_child(guard.child(layer, "feed_forward"), "experts"):
+            return super().mlp(layer, x, out, add)
+        block = self.own(layer, "feed_forward", "SparseMoeBlock")
+        router = self.own(block, "gate", "TopKRouter")
+        is_biased = guard.get(router, "use_expert_bias")
+        routing = ops.Routing(
+            guard.get(router, "top_k"),
+            bool(guard.get(router, "norm_topk_prob")),
+            "sigmoid",
+            choice_bias=builder.vector(block, "expert_bias") if is_biased else None,
+            epsilon=1e-6,
+            factor=guard.get(router, "routed_scaling_factor"),
+        )
+        experts, mixed = self.own(block, "experts", "Experts"), builder.columns("mixed", x.width)
+        logits = blocks.route(builder, router, x)
+        builder.add(blocks.experts(builder, experts, routing, x, logits, mixed))
+        self.put(mixed, out, add)
+
+
 LFM2 = Family(
     "LFM2",
     "lfm2",
@@ -67,4 +125,9 @@ LFM2 = Family(
     "Lfm2ForCausalLM",
     Gguf("lfm2", _LAYERS, _NAMES),
     Mlx((mlx.rope(), _widths_for_mlx)),
+    step=Lfm2,
+    wrappers=("lfm2_vl.Lfm2VlForConditionalGeneration",),
+)
+LFM2_MOE = Family(
+    "LFM2-MoE", "lfm2_moe", "lfm2_moe.Lfm2MoeModel", "Lfm2MoeForCausalLM", step=Lfm2Moe
 )

@@ -8,6 +8,7 @@ from bitlathe._conversion.gguf.rope import (
     rope,
 )
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Transformer
 
 ROPE = rope("llama3", "longrope")
 LAYERS = (
@@ -27,4 +28,10 @@ LLAMA = Family(
     "LlamaForCausalLM",
     Gguf("llama", (ROPE, *LAYERS), aliases=("mistral3",)),
     Mlx((mlx.ANY_ROPE,)),
+    step=Transformer,
+    wrappers=(
+        "idefics3.Idefics3ForConditionalGeneration",
+        "llava.LlavaForConditionalGeneration",
+        "smolvlm.SmolVLMForConditionalGeneration",
+    ),
 )

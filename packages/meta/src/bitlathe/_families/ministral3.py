@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf.draft import Draft
 from bitlathe._conversion.gguf.rope import (
@@ -15,6 +17,9 @@ from bitlathe._conversion.gguf.step import (
 )
 from bitlathe._families import llama
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.mistral import MISTRAL, Mistral
+from bitlathe._families.transformer import Heads
+from bitlathe_core import decoder as ops
 
 _TEMPERATURE = "attention.temperature_scale"
 
@@ -45,6 +50,14 @@ def _write_scaling(draft: Draft) -> None:
         draft.keys[_TEMPERATURE] = float(beta)
 
 
+class Ministral3(Mistral):
+    def position(self, module: nn.Module, index: int, heads: Heads) -> None:
+        super().position(module, index, heads)
+        rope = self.config.rope_parameters
+        growth, period = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+        self.builder.add(ops.Temperature(heads.queries, growth, period))
+
+
 MINISTRAL3 = Family(
     "Ministral 3",
     "ministral3",
@@ -60,4 +73,6 @@ MINISTRAL3 = Family(
         recognizes=lambda keys: keys.get(_TEMPERATURE) or keys.get("rope.scaling.type") == "yarn",
     ),
     Mlx((mlx.ANY_ROPE,)),
+    step=Ministral3,
+    wrappers=MISTRAL.wrappers,
 )

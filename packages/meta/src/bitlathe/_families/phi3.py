@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.arranging import concatenate
 from bitlathe._conversion.gguf import steps
@@ -12,7 +14,11 @@ from bitlathe._conversion.gguf.source import Source
 from bitlathe._conversion.gguf.step import (
     Step,
 )
+from bitlathe._families import blocks
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.mistral import Mistral
+from bitlathe._families.transformer import Heads
+from bitlathe_core.decoder import Columns
 
 
 def _read_joined(source: Source) -> None:
@@ -25,6 +31,24 @@ def _read_joined(source: Source) -> None:
         names = [name.replace("attn_q", f"attn_{part}") for part in "qkv"]
         parts = [tensors.pop(each) for each in names if each in tensors]
         tensors[name.replace("attn_q", "attn_qkv")] = concatenate(name, parts, 0)
+
+
+class Phi3(Mistral):
+    def layer(self, layer: nn.Module, index: int) -> None:
+        for name in ("resid_attn_dropout", "resid_mlp_dropout"):
+            self.builder.no_dropout(layer, name)
+        super().layer(layer, index)
+
+    def project_heads(self, module: nn.Module, x: Columns) -> Heads:
+        size = self.guard.get(module, "head_dim")
+        queries = self.config.num_attention_heads * size
+        keys = self.guard.get(module, "num_key_value_heads") * size
+        joined = self.builder.columns("qkv", queries + 2 * keys)
+        self.builder.project(module, x, qkv_proj=joined)
+        return Heads(size, *joined.split(queries, keys, keys))
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        blocks.joined_mlp(self.builder, self.own(layer, "mlp", "MLP"), x, out, add)
 
 
 PHI3 = Family(
@@ -46,4 +70,5 @@ PHI3 = Family(
         stripping_names=("phi3", "phi-3"),
     ),
     Mlx((mlx.rope("linear", "longrope"), mlx.no_window)),
+    step=Phi3,
 )

@@ -14,6 +14,7 @@ from bitlathe._conversion.gguf.step import (
     Step,
 )
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Transformer
 
 LAYERS = (
     steps.EPSILON,
@@ -25,6 +26,11 @@ LAYERS = (
     Step(lambda source: steps.zero_biases(source, "attn_[qkv]")),
 )
 
+
+class Qwen2(Transformer):
+    has_layer_types = True
+
+
 QWEN2 = Family(
     "Qwen2, Qwen2.5",
     "qwen2",
@@ -32,6 +38,8 @@ QWEN2 = Family(
     "Qwen2ForCausalLM",
     Gguf("qwen2", LAYERS),
     Mlx((mlx.ANY_ROPE, mlx.full_attention)),
+    step=Qwen2,
+    wrappers=("llava.LlavaForConditionalGeneration",),
 )
 QWEN2_VL = Family(
     "Qwen2-VL",
@@ -39,10 +47,13 @@ QWEN2_VL = Family(
     "qwen2_vl.Qwen2VLTextModel",
     QWEN2.causal_lm,
     Gguf("qwen2vl", (*LAYERS, THREE_AXES)),
+    step=Qwen2,
+    wrappers=("qwen2_vl.Qwen2VLForConditionalGeneration",),
 )
 QWEN2_5_VL = replace(
     QWEN2_VL,
     name="Qwen2.5-VL",
     model_type="qwen2_5_vl_text",
     backbone="qwen2_5_vl.Qwen2_5_VLTextModel",
+    wrappers=("qwen2_5_vl.Qwen2_5_VLForConditionalGeneration",),
 )

@@ -9,8 +9,19 @@ from bitlathe._conversion.gguf.rope import (
     rope,
 )
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Transformer
 
 LAYERS = (steps.EPSILON, steps.SILU, steps.NO_WINDOW, rope(), steps.SEPARATE_QKV, steps.NO_BIASES)
+
+
+class Qwen3(Transformer):
+    has_layer_types = True
+    head_norms = "q_norm", "k_norm"
+
+
+class Qwen3VL(Qwen3):
+    has_layer_types = False
+
 
 QWEN3 = Family(
     "Qwen3",
@@ -19,6 +30,7 @@ QWEN3 = Family(
     "Qwen3ForCausalLM",
     Gguf("qwen3", (*LAYERS, steps.BIASES)),
     Mlx((mlx.ANY_ROPE, mlx.full_attention)),
+    step=Qwen3,
 )
 QWEN3_VL = Family(
     "Qwen3-VL",
@@ -26,4 +38,6 @@ QWEN3_VL = Family(
     "qwen3_vl.Qwen3VLTextModel",
     QWEN3.causal_lm,
     Gguf("qwen3vl", (*LAYERS, steps.BIASES, THREE_AXES)),
+    step=Qwen3VL,
+    wrappers=("qwen3_vl.Qwen3VLForConditionalGeneration",),
 )

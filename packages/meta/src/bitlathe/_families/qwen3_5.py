@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitlathe._conversion import mlx
 from bitlathe._conversion.arranging import split
@@ -29,6 +29,9 @@ from bitlathe._conversion.gguf.step import (
     transformed,
 )
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.transformer import Description, Heads, Transformer
+from bitlathe_core import decoder as ops
+from bitlathe_core.decoder import Columns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -146,6 +149,81 @@ _MLX = Mlx(
     plus_one=r"(_layernorm|^model\.norm|\.[qk]_norm)\.weight$",
 )
 
+
+class Qwen3_5(Transformer):
+    norm_offset = 1.0
+    head_norms = "q_norm", "k_norm"
+
+    def mixer(
+        self, layer: nn.Module, index: int, x: Columns, out: Columns, add: float | None
+    ) -> None:
+        if self.guard.get(layer, "block_type") == "linear_attention":
+            self._delta_net(self.own(layer, "linear_attn", "GatedDeltaNet"), index, x, out, add)
+        else:
+            super().mixer(layer, index, x, out, add)
+
+    def project_heads(self, module: nn.Module, x: Columns) -> Heads:
+        """Each head's query is followed by a gate for its output."""
+        builder, (size, both, keys, values, _) = self.builder, super().project_heads(module, x)
+        halves = builder.columns("queries and gates", both.width).split(*[both.width // 2] * 2)
+        for start, half in zip((both.start, both.start + size), halves, strict=True):
+            builder.add(ops.Gather(Columns(start, both.width - size), half, size, 2 * size))
+        return Heads(size, halves[0], keys, values, gates=halves[1])
+
+    def _delta_net(
+        self, net: nn.Module, index: int, x: Columns, out: Columns, add: float | None
+    ) -> None:
+        builder, guard = self.builder, self.guard
+        sizes = "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"
+        shape = ops.DeltaState(*(guard.get(net, name) for name in sizes))
+        keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
+        raw, mixed = (builder.columns(name, 2 * keys + values) for name in ("raw", "convolved"))
+        gates, result = (builder.columns(name, values) for name in ("gates", "attended"))
+        a, b = (builder.columns(name, shape.heads) for name in ("decays", "strengths"))
+        self.check_index(net, index)
+        builder.add(ops.ClearPadding(x))
+        builder.project(net, x, in_proj_qkv=raw, in_proj_z=gates, in_proj_a=a, in_proj_b=b)
+        self.convolve(net, "conv1d", raw, mixed, self._silu(net))
+
+        q, k, v = mixed.split(keys, keys, values)
+        rates, bias = builder.vector(net, "A_log"), builder.vector(net, "dt_bias")
+        builder.add(ops.DeltaRule(q, k, v, a, b, result, builder.add_layer(shape), rates, bias))
+        norm = self.own(net, "norm", "RMSNormGated")
+        epsilon = guard.get(norm, "variance_epsilon")
+        builder.add(ops.RmsNorm(result, result, builder.vector(norm, "weight"), epsilon))
+        builder.add(ops.Gate(gates, result, result, self._silu(norm)))
+        builder.project(net, result, out_proj=out, add=add)
+
+    def _silu(self, module: nn.Module) -> ops.Activation:
+        if (name := self.guard.get(module, "activation")) not in ("silu", "swish"):
+            raise self.guard.decline(module, f"has the activation {name}, not silu")
+        return "silu"
+
+    def drafter(self, root: nn.Module) -> Description | None:
+        """The MTP layer takes a token and the state that predicted it, and predicts the next."""
+        builder, guard, width = self.builder, self.guard, self.hidden.width
+        if not guard.has_child(root, "mtp"):
+            return None
+        mtp, state = guard.child(root, "mtp"), builder.columns("state", width)
+        joined = builder.columns("joined", 2 * width)
+        embedding, normed = joined.split(width, width)
+        builder.embed(self.model, "embed_tokens", embedding)
+        self.norm(mtp, "pre_fc_norm_embedding", embedding, embedding)
+        self.norm(mtp, "pre_fc_norm_hidden", state, normed)
+        builder.project(mtp, joined, fc=self.hidden)
+        layer = self.own(guard.child(mtp, "layers"), "0", "DecoderLayer")
+        self.layer(layer, guard.child(layer, "self_attn").layer_idx)
+        self.norm(mtp, "norm", self.hidden, self.normed)
+        return self.finish(state, self.normed, self.head(root))
+
+
+class Qwen3_5Moe(Qwen3_5):
+    output_class = "MoeModelOutputWithPast"
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        self.shared_mixture(self.own(layer, "mlp", "SparseMoeBlock"), True, x, out, add)
+
+
 QWEN3_5 = Family(
     "Qwen3.5",
     "qwen3_5_text",
@@ -153,6 +231,8 @@ QWEN3_5 = Family(
     "Qwen3_5ForCausalLM",
     Gguf("qwen35", _LAYERS, _NAMES, moved_inputs=_moved_inputs),
     _MLX,
+    step=Qwen3_5,
+    wrappers=("qwen3_5.Qwen3_5ForConditionalGeneration",),
 )
 QWEN3_5_MOE = Family(
     "Qwen3.5-MoE",
@@ -166,6 +246,8 @@ QWEN3_5_MOE = Family(
         moved_inputs=_moved_inputs,
     ),
     _MLX,
+    step=Qwen3_5Moe,
+    wrappers=("qwen3_5_moe.Qwen3_5MoeForConditionalGeneration",),
 )
 QWEN3_NEXT = Family(
     "Qwen3-Next",

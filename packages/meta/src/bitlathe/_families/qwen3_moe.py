@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.rope import (
@@ -12,8 +14,25 @@ from bitlathe._conversion.gguf.step import (
 )
 from bitlathe._families import qwen3
 from bitlathe._families.family import Family, Gguf, Mlx
+from bitlathe._families.mixtral import Mixtral
+from bitlathe._families.qwen3 import Qwen3VL
+from bitlathe_core.decoder import Columns
 
 _LAYERS = (*qwen3.LAYERS, steps.experts(), fixed(norm_topk_prob=True))
+
+
+class Qwen3Moe(Mixtral):
+    head_norms = "q_norm", "k_norm"
+
+
+class Qwen3VLMoe(Qwen3VL):
+    output_class = "MoeModelOutputWithPast"
+
+    def mlp(self, layer: nn.Module, x: Columns, out: Columns, add: float | None) -> None:
+        if not self.guard.has_child(self.guard.child(layer, "mlp"), "experts"):
+            return super().mlp(layer, x, out, add)
+        self.put(self.mixture(self.own(layer, "mlp", "SparseMoeBlock"), x, True), out, add)
+
 
 QWEN3_MOE = Family(
     "Qwen3-MoE",
@@ -22,6 +41,7 @@ QWEN3_MOE = Family(
     "Qwen3MoeForCausalLM",
     Gguf("qwen3moe", _LAYERS),
     Mlx((mlx.rope(), mlx.full_attention, mlx.expert_count)),
+    step=Qwen3Moe,
 )
 QWEN3_VL_MOE = Family(
     "Qwen3-VL-MoE",
@@ -29,4 +49,6 @@ QWEN3_VL_MOE = Family(
     "qwen3_vl_moe.Qwen3VLMoeTextModel",
     QWEN3_MOE.causal_lm,
     Gguf("qwen3vlmoe", (*_LAYERS, THREE_AXES)),
+    step=Qwen3VLMoe,
+    wrappers=("qwen3_vl_moe.Qwen3VLMoeForConditionalGeneration",),
 )

@@ -27,6 +27,7 @@ from bitlathe._families import (
     step3p5,
 )
 from bitlathe._families.family import Family, Gguf
+from bitlathe._families.transformer import Transformer
 
 FAMILIES = (
     *(llama.LLAMA, mistral.MISTRAL, mixtral.MIXTRAL, ministral3.MINISTRAL3),
@@ -34,8 +35,8 @@ FAMILIES = (
     *(qwen2.QWEN2, qwen2_moe.QWEN2_MOE, qwen2.QWEN2_VL, qwen2.QWEN2_5_VL),
     *(qwen3.QWEN3, qwen3_moe.QWEN3_MOE, qwen3.QWEN3_VL, qwen3_moe.QWEN3_VL_MOE),
     *(qwen3_5.QWEN3_NEXT, qwen3_5.QWEN3_5, qwen3_5.QWEN3_5_MOE),
-    *(gemma2.GEMMA2, gemma3.GEMMA3, gemma4.GEMMA4),
-    *(gpt_oss.GPT_OSS, lfm2.LFM2, gpt2.GPT2, step3p5.STEP3P5),
+    *(gemma2.GEMMA2, gemma3.GEMMA3, gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED),
+    *(gpt_oss.GPT_OSS, lfm2.LFM2, lfm2.LFM2_MOE, gpt2.GPT2, step3p5.STEP3P5),
 )
 """Of those that share an architecture in GGUF, the plainest comes first."""
 
@@ -50,9 +51,19 @@ def family_of_type(model_type: object) -> Family | None:
 
 def family_of_class(kind: type) -> Family | None:
     """By its backbone's exact class. A subclass or a copy may compute something else."""
+    return _BY_BACKBONE.get(class_path(kind))
+
+
+def step_of(kind: type) -> type[Transformer] | None:
+    """What describes the native step of a backbone's exact class."""
+    family = family_of_class(kind)
+    return family.step if family else None
+
+
+def class_path(kind: type) -> str:
+    """ "FOLDER.CLASS" for one of transformers' own classes of models, and otherwise empty."""
     package, _, folder = kind.__module__.rpartition(".modeling_")
-    is_own = package == f"transformers.models.{folder}"
-    return _BY_BACKBONE.get(f"{folder}.{kind.__qualname__}") if is_own else None
+    return f"{folder}.{kind.__qualname__}" if package == f"transformers.models.{folder}" else ""
 
 
 def family_of_gguf(metadata: Settings) -> tuple[Family, Gguf, Settings]:

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlathe._base.paging import release
 from bitlathe._base.torch_internals import GLOBAL_HOOKS, tree_leaves, tree_map_only
-from bitlathe._decoder.families import family_of
+from bitlathe._families.registry import step_of
 from bitlathe._quantizer.running import Input
 from bitlathe.nn._layers import float_class
 
@@ -38,8 +38,10 @@ def find_blocks(module: nn.Module, layers: Container[nn.Module]) -> Iterator[nn.
 def is_chain(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
     """Whether each block's output goes to the next alone, and the last one's to the head."""
     base: Any = getattr(model, "base_model", model)
+    step = step_of(float_class(type(base)))
     return (
-        family_of(float_class(type(base))) is not None
+        step is not None
+        and step.is_chain
         and type(model).__module__ == type(base).__module__
         and list(base.get_submodule("layers")) == list(blocks)
         and not any(GLOBAL_HOOKS)

@@ -120,7 +120,7 @@ class Job:
             for index, request in enumerate(requests)
         ]
         answers, unfinished = self.answers, len(requests)
-        self._worker.calls.put(lambda: engine.scheduler.waiting.extend(answers))
+        self._worker.calls.put(lambda: [engine.scheduler.add(it) for it in answers])
         while unfinished:
             await self._news()
             pieces = [self._pieces.popleft() for _ in range(len(self._pieces))]

@@ -16,8 +16,8 @@ from bitlathe._backends.hints import HINTS
 from bitlathe._backends.registry import Entry, describe_error, registry
 from bitlathe._base.devices import usable_device
 from bitlathe._base.version import installed_version
-from bitlathe._decoder.plan import SWITCH as DECODER_SWITCH
 from bitlathe._doctor import describe_backend
+from bitlathe._engine.plan import SWITCH as DECODER_SWITCH
 from bitlathe._verify import kernels, models, race
 from bitlathe._verify.checks import RACE, Check, NotApplicable, Refused, Result
 

@@ -10,16 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitlathe._backends.choice import choose_for_experts
-from bitlathe._backends.registry import registry
 from bitlathe._base.capture import can_capture, capture
-from bitlathe._base.extras import require_transformers
-from bitlathe._decoder import graphs
-from bitlathe._decoder.batching import advance, new_cache
-from bitlathe._decoder.explain import explain
+from bitlathe._verify import engine
 from bitlathe._verify.checks import Check, NotApplicable
 from bitlathe._verify.twins import VOCABULARY, WIDTH, TinyModel, Twins, random_tokens
-from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
+from bitlathe_core.format import FLOAT_DTYPES
 from bitlathe_core.tensors import dtype_name
 
 _STEPS = 4
@@ -36,8 +31,7 @@ def checks(backend: str, device: torch.device, shrink: int) -> Iterator[Check]:
         ("side stream", _side_stream, TinyModel),
         ("graph capture", _graph, TinyModel),
         ("LoRA step", _lora_step, TinyModel),
-        ("transformers", _engine, partial(_pretrained, "llama")),
-        ("transformers", _engine, partial(_pretrained, "mixtral")),
+        *(("engine", engine.check, partial(engine.tiny_model, it)) for it in engine.MODELS),
     ]
     dtypes = FLOAT_DTYPES if shrink == 1 else [torch.bfloat16]
     for (section, check, build), dtype in product(jobs, dtypes):
@@ -115,53 +109,3 @@ def _lora_step(twins: Twins) -> None:
     names = "A's gradients", "B's gradients", "the logits after the step"
     for name, ours, theirs in zip(names, got, expected, strict=True):
         twins.compare(name, ours, theirs)
-
-
-def _pretrained(family: str) -> nn.Module:
-    try:
-        require_transformers()
-    except ImportError:
-        raise NotApplicable("it needs the `models` extra") from None
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(
-        family,
-        vocab_size=VOCABULARY,
-        hidden_size=WIDTH,
-        intermediate_size=2 * WIDTH,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        initializer_range=WIDTH**-0.5,
-        # Each token takes all experts: with a choice, rounding could tip a near tie.
-        num_local_experts=3,
-        num_experts_per_tok=3,
-    )
-    model: nn.Module = AutoModelForCausalLM.from_config(config)
-    return model
-
-
-def _engine(twins: Twins) -> None:
-    """The steps of `generate`, `chat` and `serve`, for two sequences at once."""
-    model, prompts = twins.quantized, (9, 4)
-    texts = [random_tokens(length + _STEPS) for length in prompts]
-    caches = [new_cache(model) for _ in texts]
-    got = [advance(model, caches, [text[:-_STEPS].tolist() for text in texts])]
-    got += [advance(model, caches, [[int(text[i])] for text in texts]) for i in range(-_STEPS, 0)]
-    expected = [twins.floats(text[None]).logits[0, -_STEPS - 1 :] for text in texts]
-    twins.compare("the logits", torch.stack(got, 1), torch.stack(expected))
-
-    backend = registry().entries[twins.backend].backend
-    if backend and "decode" in backend.operations:
-        if (how := explain(model)).backend != twins.backend:
-            raise AssertionError(f"it ran without its decoder: {how}")
-    elif model in graphs.declined and not _runs_experts_singly(twins):
-        raise AssertionError(f"it ran without a graph: {graphs.declined[model]}")
-
-
-def _runs_experts_singly(twins: Twins) -> bool:
-    """Then the host reads the routing, and a graph is not to be had."""
-    if twins.quantized.config.model_type != "mixtral":
-        return False
-    info = WeightInfo(WIDTH, WIDTH, 4, 32, torch.float16)
-    return choose_for_experts(twins.device, twins.dtype, 1, info, False).run_experts is None

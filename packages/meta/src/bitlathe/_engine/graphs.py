@@ -17,7 +17,6 @@ from torch import Tensor
 
 from bitlathe._backends.registry import describe_error
 from bitlathe._base.capture import can_capture, capture
-from bitlathe._decoder.calling import logits_of
 from bitlathe_core.errors import FallbackWarning
 
 LEAST_CAPACITY = 256
@@ -69,9 +68,11 @@ def _checked_graph(model: Any, cache: Any, token: int) -> _Graph:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise _Unfit(f"its cache has a {type(layer).__name__}")
 
-    eager = _forward(model, _fork(cache), torch.tensor([[token]], device=model.device)).float()
+    eager = _forward(
+        model, shallow_copy(cache), torch.tensor([[token]], device=model.device)
+    ).float()
     graph = _Graph(model, cache)
-    error = float((graph.step(_fork(cache), token) - eager).norm() / eager.norm())
+    error = float((graph.step(shallow_copy(cache), token) - eager).norm() / eager.norm())
     # Attention with a mask takes another kernel, whose rounding adds up over the layers.
     if not error <= (0.1 if model.dtype.itemsize == 2 else 0.02):
         raise _Unfit(f"the graph's logits differ from the eager step's by {error:.0%}")
@@ -117,11 +118,18 @@ class _Graph:
         return self._logits.clone()
 
 
-def _fork(cache: Any) -> Any:
+def shallow_copy(cache: Any) -> Any:
     """A cache that shares these tensors, which a step replaces and does not write to."""
+    layers = [copy.copy(layer) for layer in cache.layers]
     fork = copy.copy(cache)
-    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    fork.layers = layers
     return fork
+
+
+def logits_of(model: Any, ids: Tensor, cache: Any, keep: int = 1) -> Tensor:
+    """Of the last `keep` positions."""
+    logits: Tensor = model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=keep).logits
+    return logits
 
 
 def _forward(model: Any, cache: Any, token: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ those it is enough that the dicts' versions have not changed.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from operator import is_
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitlathe._base.torch_internals import GLOBAL_HOOKS, dict_version
+from bitlathe.nn._layers import float_class
 
 _LIBRARIES = ("bitlathe", "kernels", "peft", "torch", "transformers")
 # transformers leaves these on a model after a call for hidden states. They act only in such a call.
@@ -86,16 +88,24 @@ class Guard:
         return settings
 
     def tensor(self, module: nn.Module, name: str) -> Any:
-        """A parameter, or None."""
-        parameters = self.get(module, "_parameters")
-        if not self.read(dict.__contains__, parameters, name):
-            raise self.decline(module, f"has a {name} that is no parameter")
-        return self.read(dict.get, parameters, name)
+        """A parameter or a buffer, or None."""
+        for tensors in (self.get(module, "_parameters"), self.get(module, "_buffers")):
+            if self.read(dict.__contains__, tensors, name):
+                return self.read(dict.get, tensors, name)
+        raise self.decline(module, f"has a {name} that is no parameter")
 
     def memory(self, tensor: Tensor) -> Tensor:
         """A tensor whose values a kernel reads where they lie."""
         self.read(Tensor.data_ptr, tensor)
         return tensor
+
+    def outsider(self, module: nn.Module) -> nn.Module:
+        """A module that is not under the root."""
+        self._names[id(module)] = type(module).__name__
+        return module
+
+    def has_child(self, parent: nn.Module, name: str) -> bool:
+        return self.read(dict.get, self.get(parent, "_modules"), name) is not None
 
     def child(self, parent: nn.Module, name: str) -> Any:
         """A child that is still called, or that only holds others."""
@@ -109,13 +119,25 @@ class Guard:
     def replaced(self, parent: nn.Module, name: str) -> Any:
         """A child that the program replaces, so that a call of it must do nothing else."""
         child = self.child(parent, name)
-        for hooks in (self.get(child, "_forward_pre_hooks"), self.get(child, "_forward_hooks")):
-            if self._has_hook(hooks):
-                raise self.decline(child, "has a hook")
-        if self.get(child, "forward") is not None:
-            raise self.decline(child, "has a forward of its own, as with offloading")
-        self.unpatched(type(child), "forward")
+        self.no_hooks(child)
+        self.own_methods(child)
         return child
+
+    def no_hooks(self, module: nn.Module) -> None:
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            if self._has_hook(self.get(module, name)):
+                raise self.decline(module, "has a hook")
+        if self.get(module, "forward") is not None:
+            raise self.decline(module, "has a forward of its own, as with offloading")
+
+    def own_methods(self, module: nn.Module) -> None:
+        """Checks that neither the module nor its class has had a method of its forward replaced."""
+        kind = float_class(type(module))
+        self.unpatched(type(module), "forward")
+        for name in methods(kind) if kind.__module__.startswith("transformers.") else ():
+            self.unpatched(kind, name)
+            if name != "forward" and self.get(module, name) is not None:
+                raise self.decline(module, f"has a {name} of its own")
 
     def no_global_hooks(self) -> None:
         if any(map(self._has_hook, GLOBAL_HOOKS)):
@@ -132,9 +154,28 @@ class Guard:
 
     def unpatched(self, owner: Any, name: str) -> None:
         """Checks that a function of a class or a Python module, if any, is a library's own."""
-        function = self.read(getattr, owner, name, None)
+        if inspect.ismodule(owner):  # an entry of a dict costs nothing to check again
+            function = self.get(owner, name)
+        else:
+            function = self.read(getattr, owner, name, None)
         if function is not None and not is_original(function):
             raise Declined(f"{owner.__name__}.{name} has been patched")
+
+    def unpatched_entry(self, interface: Any, key: str) -> None:
+        """The same for a function in one of transformers' registries."""
+        for mapping in (interface._local_mapping, interface._global_mapping):
+            if not is_original(self.read(dict.get, mapping, key)):
+                raise Declined(f"{key} has been replaced in {type(interface).__name__}")
+
+
+def methods(kind: type) -> list[str]:
+    """Those that the class itself defines, and that its forward could call."""
+    found = (
+        name
+        for name, value in vars(kind).items()
+        if callable(value) and not isinstance(value, type | staticmethod)
+    )
+    return [name for name in found if not name.startswith("__") and name != "extra_repr"]
 
 
 def _copied(value: Any) -> Any:
@@ -160,5 +201,8 @@ def _homes(function: Any) -> Iterator[str]:
     """The modules that define a function and what it wraps. `functools.wraps` cannot hide them."""
     while function is not None:
         scope = getattr(function, "__globals__", None)
-        yield type(function).__module__ if scope is None else scope.get("__name__", "")
+        if inspect.isbuiltin(function):
+            yield function.__module__ or "torch"  # its compiled functions have no module
+        else:
+            yield type(function).__module__ if scope is None else scope.get("__name__", "")
         function = getattr(function, "__wrapped__", None)

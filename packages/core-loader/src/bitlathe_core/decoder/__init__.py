@@ -1,0 +1,92 @@
+"""A model's generation step as data, which a backend runs in one call.
+
+A `Program` is a list of operations on one float32 matrix with a row for each token. Each operand is
+a range of its columns, so a fused projection needs no splitting. The operations refer to the
+model's own weights. A `Step` has all that differs from one call to the next.
+"""
+
+from bitlathe_core.decoder._cache import (
+    PAGE,
+    STRIP,
+    CacheShape,
+    ConvolutionState,
+    DeltaState,
+    KeysValues,
+    LayerState,
+    Page,
+)
+from bitlathe_core.decoder._operands import Columns, Quantized, Weight
+from bitlathe_core.decoder._operations import (
+    OPERATIONS,
+    Activation,
+    Add,
+    Attention,
+    ClampedGate,
+    ClearPadding,
+    Convolve,
+    DeltaRule,
+    Embed,
+    Experts,
+    Gate,
+    Gather,
+    Head,
+    Operation,
+    Project,
+    Projection,
+    RmsNorm,
+    Rope,
+    Routing,
+    Scale,
+    Temperature,
+)
+from bitlathe_core.decoder._program import (
+    DecodeCall,
+    Program,
+    Recurrence,
+    Result,
+    Rotation,
+    Sequence,
+    Step,
+)
+
+__all__ = [
+    "OPERATIONS",
+    "PAGE",
+    "STRIP",
+    "Activation",
+    "Add",
+    "Attention",
+    "CacheShape",
+    "ClampedGate",
+    "ClearPadding",
+    "Columns",
+    "ConvolutionState",
+    "Convolve",
+    "DecodeCall",
+    "DeltaRule",
+    "DeltaState",
+    "Embed",
+    "Experts",
+    "Gate",
+    "Gather",
+    "Head",
+    "KeysValues",
+    "LayerState",
+    "Operation",
+    "Page",
+    "Program",
+    "Project",
+    "Projection",
+    "Quantized",
+    "Recurrence",
+    "Result",
+    "RmsNorm",
+    "Rope",
+    "Rotation",
+    "Routing",
+    "Scale",
+    "Sequence",
+    "Step",
+    "Temperature",
+    "Weight",
+]

@@ -1,0 +1,115 @@
+"""A program with the kernel that runs it, once it has agreed with the model's own forward."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from bitlathe._backends.choice import binding, decide
+from bitlathe._backends.registry import describe_error, log
+from bitlathe._base.modes import run_without_modes
+from bitlathe._families.builder import Builder
+from bitlathe._families.guard import Declined, Guard
+from bitlathe_core import decoder as ops
+from bitlathe_core.errors import NoBackendError
+
+SWITCH = "BITLATHE_DECODER"
+CHUNK = 512
+"""The most tokens of a prompt in one call, which bounds the memory that a long one takes."""
+
+T = TypeVar("T")
+
+_is_in_trial = ContextVar("is_in_trial", default=False)
+_planning = threading.RLock()
+
+
+class Plan:
+    """Raises Declined if no backend runs both the program and the model's linear layers."""
+
+    def __init__(self, builder: Builder, program: ops.Program) -> None:
+        self.program, self.device, self.dtype = program, builder.device, builder.dtype
+        self.decision = decide(ops.DecodeCall(self.device, self.dtype, builder.exact, program))
+        if self.decision.kernel.fallback:
+            declined = self.decision.declined.items()
+            reasons = "".join(f"; {name}: {reason}" for name, reason in declined)
+            raise Declined(f"no backend for {self.device} has a decoder{reasons}")
+        if others := set(builder.backends.values()) - {self.decision.backend}:
+            raise Declined(f"its linear layers run on {min(others)}, which has no decoder")
+        self.run: Callable[[Tensor | None, ops.Step], ops.Result] = self.decision.kernel.run
+
+    def check_is_quantized(self) -> None:
+        """torch multiplies floats faster than a decoder does."""
+        tables = [it.weight for it in self.program.operations if isinstance(it, ops.Embed)]
+        outer = {id(weight) for weight in (*tables, self.program.head and self.program.head.weight)}
+        sizes = {False: 0, True: 0}
+        for weight in self.program.weights():
+            sizes[isinstance(weight, Tensor)] += math.prod(weight.shape) * (id(weight) not in outer)
+        if sizes[True] > sizes[False]:
+            raise Declined("most of its weights are not quantized")
+
+    def compare(self, both_ways: Callable[[torch.Generator], tuple[Tensor, Tensor]]) -> None:
+        """Catches a release of transformers whose classes have changed what they compute."""
+        generator, token = torch.Generator().manual_seed(0), _is_in_trial.set(True)
+        try:
+            for _ in range(3):  # rounding may pick another expert
+                ours, theirs = (it.cpu().double().flatten() for it in both_ways(generator))
+                error, size = (ours - theirs).norm(), theirs.norm()
+                if error <= size * (0.02 if self.dtype == torch.float32 else 0.1):
+                    return
+        finally:
+            _is_in_trial.reset(token)
+        raise Declined(f"a trial step differs from its own forward by {error / size:.0%}")
+
+
+class Plans(Generic[T]):
+    """What `make` gives for each module, made at first use and whenever the module changes.
+
+    The result must not refer to the module itself, which would then never be freed.
+    """
+
+    def __init__(self, make: Callable[[Guard, Any], T]) -> None:
+        self._make = make
+        self._known: WeakKeyDictionary[nn.Module, tuple[Guard, Any, T | str]] = WeakKeyDictionary()
+
+    def get(self, module: nn.Module) -> T:
+        """Raises Declined if the module has to run its own forward."""
+        if os.environ.get(SWITCH) == "0":
+            raise Declined(f"{SWITCH} is 0")
+        if _is_in_trial.get():
+            raise Declined("a decoder is being compared with it")
+        known = self._known.get(module)
+        if known is None or known[1] != binding() or not known[0].holds():
+            with _planning:
+                known = run_without_modes(functools.partial(self._attempt, module))
+                self._known[module] = known
+        if isinstance(known[2], str):
+            raise Declined(known[2])
+        return known[2]
+
+    def forget(self, module: nn.Module) -> None:
+        """Lets go of the weights that the module had."""
+        self._known.pop(module, None)
+
+    def _attempt(self, module: nn.Module) -> tuple[Guard, Any, T | str]:
+        self.forget(module)
+        guard = Guard(module)
+        try:
+            guard.no_global_hooks()
+            return guard, binding(), self._make(guard, module)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except (Declined, NoBackendError) as error:
+            reason = str(error)
+        except Exception as error:  # its own forward says what is wrong, if anything is
+            reason = f"describing it failed: {describe_error(error)}"
+        log(f"{type(module).__name__} runs its own forward: {reason}")
+        return guard, binding(), reason
