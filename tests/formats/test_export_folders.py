@@ -1,6 +1,7 @@
 """Writing MLX and compressed-tensors. mlx-lm wrote the fixtures; tests/peers runs the tools."""
 
 import json
+import re
 import warnings
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 from formats.helpers import FIXTURES, error, logits, words
 from formats.makers.common import rope
-from formats.tiny_models import YARN, byte_level_tokenizer, float_model
+from formats.tiny_models import DEEP_EYES, YARN, byte_level_tokenizer, float_model
 from safetensors.torch import load_file
 
 import bitlathe
@@ -71,8 +72,47 @@ def test_mlx_lm_finds_the_settings_under_its_own_names(tmp_path):
     assert config["quantization"]["lm_head"] == {"group_size": 64, "bits": 6, "mode": "affine"}
     assert "quantization_config" not in config
     assert load_file(tmp_path / "model.safetensors")["model.norm.weight"].dtype == torch.float16
-    with pytest.warns(UserWarning, match="mlx-lm ignores its sliding window"):
-        bitlathe.save(float_model("gemma2"), tmp_path, format="mlx")
+
+
+@pytest.mark.parametrize(("name", "context"), [("gemma2", 3), ("phi3", 256)])
+def test_the_context_ends_where_mlx_lm_would_differ(name, context, tmp_path):
+    model = quantized(name, format="mlx")
+    with pytest.warns(UserWarning, match="mlx-lm does not apply .* the context is declared"):
+        bitlathe.save(model, tmp_path, format="mlx")
+    assert 0.9 * context < config_of(tmp_path)["max_position_embeddings"] <= context
+    assert error(logits(bitlathe.load(tmp_path, exact=True)), logits(model)) < 1e-5
+
+
+def test_a_tower_stays_float_for_the_servers(tmp_path):
+    eyes = DEEP_EYES | {"hidden_size": 64, "intermediate_size": 64}
+    model = quantized("qwen3_vl", {"vision": eyes}, format=CT)
+    bitlathe.save(model, tmp_path, format=CT)
+    packed = [key for key in load_file(tmp_path / "model.safetensors") if "packed" in key]
+    assert packed
+    assert not [key for key in packed if "visual" in key]
+    patterns = [it[3:] for it in config_of(tmp_path)["quantization_config"]["ignore"] if ":" in it]
+    assert any(re.match(pattern, "visual.blocks.0.attn.qkv_proj") for pattern in patterns)
+    assert_comes_back(model, tmp_path)
+
+
+def test_a_shared_expert_has_the_scheme_of_the_others(tmp_path):
+    bitlathe.save(quantized("qwen2_moe", format=CT), tmp_path, format=CT)
+    tensors, mlp = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp"
+    assert f"{mlp}.shared_expert.up_proj.weight_packed" in tensors
+    assert not [key for key in tensors if key.startswith(mlp) and "zero_point" in key]
+    assert tensors[f"{mlp}.shared_expert.up_proj.weight_scale"].shape[1] == 2
+    assert tensors[f"{mlp}.experts.0.up_proj.weight_scale"].shape[1] == 2
+
+
+def test_layers_that_the_servers_join_are_listed_by_that_name_too(tmp_path):
+    settings = {"per_layer": {"*.0.self_attn": 8}, "skip": ["*.0.mlp"]}
+    bitlathe.save(
+        quantized("llama", {"num_hidden_layers": 3}, format=CT, **settings), tmp_path, format=CT
+    )
+    description = config_of(tmp_path)["quantization_config"]
+    (wide,) = (it for it in description["config_groups"].values() if it["weights"]["num_bits"] == 8)
+    assert "model.layers.0.self_attn.qkv_proj" in wide["targets"]
+    assert "model.layers.0.mlp.gate_up_proj" in description["ignore"]
 
 
 def test_compressed_tensors_has_the_layout_that_vllm_reads(tmp_path):

@@ -13,8 +13,14 @@ import torch
 import transformers
 from formats.helpers import FIXTURES, NAMES, error, json_in, logits
 from formats.makers.common import rope
-from formats.tiny_models import LLAMA_3, byte_level_tokenizer, float_model, sentencepiece_tokenizer
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from formats.tiny_models import (
+    LLAMA_3,
+    YARN,
+    byte_level_tokenizer,
+    float_model,
+    sentencepiece_tokenizer,
+)
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 import bitlathe
 from bitlathe._formats.gguf.tokenizer import read_tokenizer
@@ -125,6 +131,7 @@ def test_llama_3s_frequencies_are_transformers_own(tmp_path):
         ("llama", {"hidden_size": 256}, {"group_size": 32, "scale_bits": 8}, "has no type"),
         ("llama", {"hidden_act": "relu"}, None, "hidden_act='relu'.*only 'silu'"),
         ("qwen3", rope("llama3", **LLAMA_3), None, "rope_type='llama3'"),
+        ("qwen3", rope("yarn", **YARN, truncate=False), None, "truncate=False"),
         ("qwen3_moe", {"norm_topk_prob": False}, None, "norm_topk_prob=False"),
         ("gemma2", {"query_pre_attn_scalar": 5}, None, "query_pre_attn_scalar=5"),
     ],
@@ -138,10 +145,59 @@ def test_what_cannot_be_exact_is_refused_first(name, changes, settings, message,
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_tensor_without_a_place_and_an_ignored_setting_are_named(tmp_path):
-    model = float_model("mistral", sliding_window=16)
-    with pytest.warns(UserWarning, match="llama.cpp ignores its sliding window.* 16 tokens"):
-        saved(model, tmp_path, tokenizer=byte_level_tokenizer())
+@pytest.mark.parametrize(
+    ("name", "changes", "context"),
+    [
+        ("mistral", {"sliding_window": 5}, 5),
+        ("mixtral", {"sliding_window": 5}, 5),
+        ("phi3", {"sliding_window": 5}, 5),
+        ("phi3", {}, 256),
+    ],
+)
+def test_the_context_ends_where_llama_cpp_would_differ(name, changes, context, tmp_path):
+    """The file still states the window, and we apply it."""
+    model = float_model(name, **changes)
+    with pytest.warns(UserWarning, match=f"the context is declared as {context} tokens"):
+        path = saved(model, tmp_path, tokenizer=byte_level_tokenizer())
+    assert [it for key, it in keys_of(path).items() if key.endswith(".context_length")] == [context]
+    again = bitlathe.load(path)
+    assert type(again) is type(model)
+    assert error(logits(again), logits(model)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:the file states YaRN")
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_yarn_without_truncation_keeps_its_frequencies(name, tmp_path):
+    model = float_model(name, **rope("yarn", **YARN, truncate=False))
+    cut = float_model(name, **rope("yarn", **YARN, truncate=True))
+    assert error(logits(cut), logits(model)) > 1e-3
+    assert error(logits(bitlathe.load(saved(model, tmp_path))), logits(model)) < 1e-5
+
+
+def test_settings_for_sampling_and_every_template_go_both_ways(tmp_path):
+    model, tokenizer = float_model(), byte_level_tokenizer()
+    settings = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
+    settings |= {"do_sample": True, "min_p": 0.01, "suppress_tokens": [5, 7]}
+    model.generation_config.update(**settings)
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    keys = keys_of(path := saved(model, tmp_path, tokenizer=tokenizer))
+    assert keys["general.sampling.temp"] == pytest.approx(0.6)
+    assert keys["general.sampling.top_k"] == 20
+    assert keys["tokenizer.ggml.suppress_tokens"] == [5, 7]
+    assert keys["tokenizer.chat_template.tool_use"] == "{{ tools }}"
+    assert vars(bitlathe.load(path).generation_config).items() >= settings.items()
+    assert read_tokenizer(path).chat_template == tokenizer.chat_template
+
+
+def test_phi_4_is_not_named_so_that_llama_cpp_looks_up_tokens_it_lacks(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([AddedToken("<|end|>", rstrip=True, special=True)])
+    model = float_model("phi3", **rope("default"))
+    assert "general.name" not in keys_of(saved(model, tmp_path, tokenizer=tokenizer))
+
+
+def test_a_tensor_without_a_place_is_named(tmp_path):
+    model = float_model()
     model.value_head = torch.nn.Linear(64, 1)
     with pytest.raises(ValueError, match=r"no place for value_head\.weight"):
         saved(model, tmp_path)
@@ -237,6 +293,20 @@ def test_the_users_file_is_kept_and_ours_is_replaced(tmp_path):
         bitlathe.save(model, tmp_path, format="gguf")
 
 
+@pytest.mark.parametrize("edit", ["a key", "a weight"])
+def test_our_file_is_the_users_once_it_is_edited(edit, tmp_path):
+    path = saved(float_model(), tmp_path)
+    reader = gguf.GGUFReader(path, "r+")
+    field = reader.fields["llama.context_length"]
+    (field.parts[field.data[0]] if edit == "a key" else reader.tensors[-1].data)[0] += 1
+    reader.data.flush()
+    del reader, field
+    edited = path.read_bytes()
+    with pytest.warns(UserWarning, match="moved files that bitlathe did not write"):
+        saved(float_model(), tmp_path, tokenizer=byte_level_tokenizer())
+    assert (tmp_path / "before-bitlathe-1" / "model.gguf").read_bytes() == edited
+
+
 def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = saved(float_model(), tmp_path)
     before = path.read_bytes()
@@ -244,7 +314,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", interrupt)
+    monkeypatch.setattr(gguf.GGUFWriter, "write_ti_data_to_file", interrupt)
     for folder in (tmp_path, tmp_path / "new"):
         with pytest.raises(KeyboardInterrupt):
             saved(float_model("qwen3"), folder)

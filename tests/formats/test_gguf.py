@@ -279,9 +279,3 @@ def test_byte_level_tokenizers_split_as_their_families_do(pre, pieces, tmp_path)
     assert tokenizer.decode(tokens, skip_special_tokens=True) == "4123 ab<think>"
     assert len(tokenizer) == 15
     assert bitlathe.load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
-
-
-def test_an_unknown_pre_tokenizer_warns(tmp_path):
-    path = rewrite_gguf(SMALL, tmp_path / "model.gguf", byte_level("novel"))
-    with pytest.warns(UserWarning, match="pre-tokenizer 'novel'"):
-        saved_tokenizer(path, tmp_path / "out")

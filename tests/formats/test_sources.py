@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from formats.helpers import FIXTURES, assert_is, copy, json_in, shard, tensors_in
+import transformers
+from formats.helpers import FIXTURES, assert_is, copy, error, json_in, logits, shard, tensors_in
 
 import bitlathe
 from bitlathe import CheckpointError
@@ -56,6 +57,41 @@ def test_an_old_awq_folder(tmp_path):
     settings = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
     (folder / "quant_config.json").write_text(json.dumps(settings))
     assert_is("awq", folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gptq", {"quant_method": "auto-round", "packing_format": "auto_round:gptq"}),
+        ("gptq", {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}),
+        ("gptq", {"quant_method": "auto-round"}),
+        ("awq", {"quant_method": "auto-round", "packing_format": "auto_round:awq"}),
+    ],
+)
+def test_auto_rounds_other_names_for_its_packings(name, settings, tmp_path):
+    folder = copy(name, tmp_path)
+    with json_in(folder / "config.json") as config:
+        own = config["quantization_config"]
+        config["quantization_config"] = settings | {
+            key: own[key] for key in ("bits", "group_size", "sym", "dynamic") if key in own
+        }
+    assert_is(name, folder)
+
+
+def test_awqs_scaled_activation(tmp_path):
+    """AutoAWQ multiplies the next layer's inputs by `scales`, and divides the activation."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.GPTNeoXConfig(vocab_size=64, num_attention_heads=2, **sizes)
+    (model := transformers.GPTNeoXForCausalLM(config).eval()).save_pretrained(tmp_path / "awq")
+    with json_in(tmp_path / "awq" / "config.json") as content:
+        content["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    with tensors_in(tmp_path / "awq") as tensors:
+        tensors["gpt_neox.layers.0.mlp.act.scales"] = scales = torch.rand(64) + 2
+        tensors["gpt_neox.layers.0.mlp.dense_4h_to_h.weight"] *= scales
+    loaded = bitlathe.load(tmp_path / "awq")
+    bitlathe.save(loaded, tmp_path / "ours")
+    for each in (loaded, bitlathe.load(tmp_path / "ours")):
+        assert error(logits(each), logits(model)) < 1e-5
 
 
 def test_shards_with_a_true_a_stale_and_no_index(tmp_path):

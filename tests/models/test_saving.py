@@ -156,6 +156,15 @@ def test_after_a_killed_save_the_old_model_loads_or_is_pointed_to(tmp_path, monk
     assert torch.equal(logits(bitlathe.load(killed)), logits(old))
 
 
+@pytest.mark.parametrize("view", [torch.conj, lambda values: values.conj().imag])
+def test_a_lazily_negated_buffer_keeps_its_sign(tmp_path, view):
+    model, empty, values = quantized_net(), quantized_net(), torch.tensor([1 + 2j])
+    model.register_buffer("turns", view(values))
+    empty.register_buffer("turns", view(values * 0).clone())
+    bitlathe.save(model, tmp_path)
+    assert bitlathe.load(tmp_path, into=empty).turns.tolist() in ([1 - 2j], [-2])
+
+
 def test_layers_that_a_merge_left_in_float_are_packed(command, mine, tmp_path):
     model, merged, out = quantized(mine), tmp_path / "merged", tmp_path / "out"
     model.model.layers[0].mlp.up_proj.weight.data.add_(0.01)

@@ -1,7 +1,6 @@
 """Kinds of vocabulary in a GGUF file. Expected tokens are those that `llama-tokenize` prints."""
 
 import json
-import warnings
 
 import gguf
 import pytest
@@ -54,11 +53,12 @@ SPLITS = {
 
 @pytest.mark.parametrize("pre", SPLITS)
 def test_how_text_is_split(tmp_path, pre):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        tokenizer = opened(tmp_path, pre=pre, **joining_everything(TEXT))
-    assert words(tokenizer, TEXT) == SPLITS[pre]
-    assert any("unknown pre-tokenizer" in str(each.message) for each in caught) == (pre is None)
+    assert words(opened(tmp_path, pre=pre, **joining_everything(TEXT)), TEXT) == SPLITS[pre]
+
+
+def test_an_unknown_way_to_split_text_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="by the rule 'novel', which bitlathe does not know"):
+        opened(tmp_path, pre="novel", **joining_everything(TEXT))
 
 
 def test_padding_with_a_letter_leaves_it_text(tmp_path):

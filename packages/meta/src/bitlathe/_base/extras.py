@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from torch import nn
 
@@ -19,6 +20,19 @@ def require_transformers() -> None:
 def require_server() -> None:
     for name in ("fastapi", "uvicorn", "transformers"):
         require_package(name, module=name, fix='pip install "bitlathe[serve]"')
+
+
+def beside_language_model(model: nn.Module) -> set[nn.Module]:
+    """The modules of a transformers model's towers for images and sound, projectors and drafter."""
+    pretrained: Any = model
+    if not is_pretrained(model):
+        return set()
+    modules = set(getattr(model, "mtp", nn.ModuleList()).modules())
+    config = pretrained.config
+    if any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio")):
+        language = {*pretrained.get_decoder().modules(), pretrained.get_output_embeddings()}
+        modules |= {module for module in model.modules() if module not in language}
+    return modules
 
 
 def is_pretrained(module: nn.Module) -> bool:

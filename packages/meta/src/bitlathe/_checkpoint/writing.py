@@ -56,7 +56,7 @@ def plain_tensors(pieces: Iterable[Piece]) -> dict[str, Tensor]:
     """Contiguous tensors on the CPU, none of which shares memory with another."""
     tensors, seen = {}, set()
     for name, tensor in (item for piece in pieces for item in piece.read().items()):
-        values = tensor.detach().cpu().contiguous()
+        values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         address = values.untyped_storage().data_ptr()
         tensors[name] = values.clone() if address in seen else values
         seen.add(address)

@@ -114,7 +114,7 @@ def language_model(model: Any, format: str, known: Iterable[str]) -> dict[str, O
     tensors = model_tensors(model)
     if not any(key.startswith(_TEXT) for key in tensors):
         return tensors
-    others = {key for key in tensors if not key.startswith((_TEXT, "lm_head."))}
+    others = {key for key in tensors if not key.startswith((_TEXT, "lm_head.", "mtp."))}
     if others and model.device.type != "meta":
         warnings.warn(
             f"only the language model is written as {format}, so {len(others)} tensors, such as "

@@ -6,13 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from bitlathe._conversion import mlx
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.gguf.step import Step
 from bitlathe._conversion.settings import Settings
 from bitlathe._families.transformer import Transformer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+DRAFTER = "mtp."
+"""The start of the names of the layers with which a model drafts its own next tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class Gguf:
     """Other architectures under which it is published. They are only read."""
     recognizes: Callable[[Settings], object] | None = None
     """Tells it by a file's keys from the plainer family whose architecture it shares."""
+    ollama: Callable[[Blob], None] = lambda blob: None
+    """Changes what ollama's files have otherwise to what llama.cpp's have."""
+    drafter_names: Mapping[str, str] = field(default_factory=dict)
+    """Of its drafter's tensors outside the drafter's layers."""
     moved_inputs: Callable[[str, PreTrainedConfig], int] = lambda key, config: 0
     """How many inputs of a weight stay together, where a step reorders them; otherwise 0."""
     tokenizer_model: str | None = None
@@ -66,6 +76,8 @@ class Family:
     """The class that runs it on text alone."""
     gguf: Gguf | None = None
     mlx: Mlx = Mlx()
+    drafter: Callable[[nn.Module, int], nn.Module] | None = None
+    """Builds a drafter of so many layers for a backbone, with the names that checkpoints have."""
     publishes_experts_fused: bool = False
     """Whether its float checkpoints hold all experts in one tensor, and not a layer for each."""
     step: type[Transformer] | None = None

@@ -7,6 +7,7 @@ from torch import nn
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.gguf.source import Source
 from bitlathe._conversion.gguf.step import (
     Step,
@@ -49,6 +50,32 @@ def _local_rope_for_mlx(draft: mlx.Draft) -> None:
     draft.content["rope_local_base_freq"] = local["rope_theta"]
 
 
+_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0].content ~ '\\n\\n' "
+    "if messages[0].role == 'system' else '' %}"
+    "{% for turn in messages if turn.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}\n"
+    "{{ system if loop.first }}{{ turn.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{{ '<start_of_turn>model\\n' if add_generation_prompt }}"
+)
+"""ollama keeps its template in another file, and in another language."""
+
+
+def _from_ollama(blob: Blob) -> None:
+    epsilon = "attention.layer_norm_rms_epsilon"
+    own_keys = ("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
+    flags = {f"tokenizer.ggml.add_{name}_token" for name in ("padding", "unknown")}
+    is_marked = any(map(blob.get, own_keys)) or flags & blob.metadata.keys()
+    if not (is_marked or blob.has_towers or blob.get(epsilon) is None):
+        return
+    blob.default(epsilon, 1e-6)
+    blob.default("rope.freq_base", blob.get("rope.global.freq_base") or 1e6)
+    blob.default("rope.freq_base_swa", blob.get("rope.local.freq_base"))
+    if isinstance(context := blob.get("context_length"), int) and context >= 131_072:
+        blob.default("rope.scaling.factor", 8.0)  # all but the smallest models are stretched
+    blob.metadata.setdefault("tokenizer.chat_template", _TEMPLATE)
+
+
 _LAYERS = (
     *gemma2.layers(depth_of_27b=62),
     steps.windows(period=6, default=0),
@@ -75,7 +102,7 @@ GEMMA3 = Family(
     "gemma3_text",
     "gemma3.Gemma3TextModel",
     "Gemma3ForCausalLM",
-    Gguf("gemma3", _LAYERS, gemma2.NAMES),
+    Gguf("gemma3", _LAYERS, gemma2.NAMES, ollama=_from_ollama),
     Mlx(
         (mlx.ANY_ROPE, mlx.full_attention_every("sliding_window_pattern"), _local_rope_for_mlx),
         fits_float16=False,

@@ -10,6 +10,7 @@ from torch import nn
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.gguf.rope import (
     divisors,
     state_rope,
@@ -116,6 +117,13 @@ def _sizes_for_mlx(draft: mlx.Draft) -> None:
     full = draft.config.per_layer_config[-1]
     draft.content["global_head_dim"] = full.head_dim
     draft.content["num_global_key_value_heads"] = full.num_key_value_heads
+
+
+def _from_ollama(blob: Blob) -> None:
+    metadata = blob.metadata
+    if metadata.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in metadata:
+        metadata["tokenizer.ggml.model"] = "gemma4"
+    blob.rename(r"ffn_gate_inp\.per_expert_scale$", "ffn_down_exps.scale")
 
 
 _EXPERTS = steps.experts(used="top_k_experts")
@@ -266,7 +274,14 @@ GEMMA4 = Family(
     "gemma4_text",
     "gemma4.Gemma4TextModel",
     "Gemma4ForCausalLM",
-    Gguf("gemma4", _LAYERS, _NAMES, tokenizer_model="gemma4", visible_tokens=(*_MARKS, '<|"|>')),
+    Gguf(
+        "gemma4",
+        _LAYERS,
+        _NAMES,
+        ollama=_from_ollama,
+        tokenizer_model="gemma4",
+        visible_tokens=(*_MARKS, '<|"|>'),
+    ),
     Mlx((_sizes_for_mlx,), {".switch_mlp.": ".experts.switch_glu."}, fits_float16=False),
     publishes_experts_fused=True,
     step=Gemma4,

@@ -7,6 +7,7 @@ from torch import nn
 from bitlathe._conversion import mlx
 from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.names import POST_ATTENTION
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.gguf.rope import (
     rope,
 )
@@ -22,7 +23,7 @@ from bitlathe_core.decoder import Columns
 _NAMES = POST_ATTENTION | {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
 _LAYERS = (
     steps.EPSILON,
-    rope(),
+    rope("truncate"),
     steps.SEPARATE_QKV,
     steps.windows(period=2),
     steps.experts("num_local_experts", width="intermediate_size"),
@@ -63,13 +64,22 @@ class GptOss(Transformer):
         self.put(operation.out, out, add)
 
 
+def _from_ollama(blob: Blob) -> None:
+    if blob.architecture == "gptoss":
+        blob.default("rope.scaling.type", "yarn")
+        blob.metadata["tokenizer.ggml.pre"] = "gpt-4o"
+        blob.rename(r"\.attn_out\.", ".attn_output.")
+        blob.rename(r"\.attn_sinks$", ".attn_sinks.weight")
+        blob.rename(r"\.ffn_norm\.", ".post_attention_norm.")
+
+
 GPT_OSS = Family(
     "gpt-oss",
     "gpt_oss",
     "gpt_oss.GptOssModel",
     "GptOssForCausalLM",
-    Gguf("gpt-oss", _LAYERS, _NAMES),
-    Mlx((mlx.ANY_ROPE,), {".switch_mlp.": ".experts."}),
+    Gguf("gpt-oss", _LAYERS, _NAMES, aliases=("gptoss",), ollama=_from_ollama),
+    Mlx((mlx.rope("linear", "yarn", "llama3", truncates=True),), {".switch_mlp.": ".experts."}),
     publishes_experts_fused=True,
     step=GptOss,
 )

@@ -39,6 +39,8 @@ def _read_layers(source: Source) -> None:
     heads = source.keys.integers("attention.head_count_kv", source.layers, least=0)
     source.config["layer_types"] = ["full_attention" if count else "conv" for count in heads]
     source.config["block_auto_adjust_ff_dim"] = False
+    for name in source.named(r"\.ffn_down\.weight")[:1]:  # some files state the unadjusted width
+        source.config["intermediate_size"] = source.tensors[name].shape[-1]
 
 
 def _write_layers(draft: Draft) -> None:
@@ -123,7 +125,12 @@ LFM2 = Family(
     "lfm2",
     "lfm2.Lfm2Model",
     "Lfm2ForCausalLM",
-    Gguf("lfm2", _LAYERS, _NAMES),
+    Gguf(
+        "lfm2",
+        _LAYERS,
+        _NAMES,
+        ollama=lambda blob: blob.rename(r"^output_norm\.", "token_embd_norm."),
+    ),
     Mlx((mlx.rope(), _widths_for_mlx)),
     step=Lfm2,
     wrappers=("lfm2_vl.Lfm2VlForConditionalGeneration",),

@@ -7,7 +7,9 @@ import math
 from torch import nn
 
 from bitlathe._conversion import mlx
+from bitlathe._conversion.gguf import steps
 from bitlathe._conversion.gguf.draft import Draft
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.gguf.rope import (
     rope,
 )
@@ -35,7 +37,7 @@ def _read_scaling(source: Source) -> None:
     if keys.get("expert_count"):
         keys.refuse("expert_count", keys.get("expert_count"), "dense models with such a rotation")
     if not keys.get(_TEMPERATURE):
-        source.config["architectures"] = [llama.LLAMA.causal_lm]
+        source.config["architectures"] = [MISTRAL.causal_lm]
     elif parameters["rope_type"] == "yarn":
         parameters["llama_4_scaling_beta"] = keys.number(_TEMPERATURE)
     else:
@@ -58,6 +60,19 @@ class Ministral3(Mistral):
         self.builder.add(ops.Temperature(heads.queries, growth, period))
 
 
+def _from_ollama(blob: Blob) -> None:
+    own_keys = {
+        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+        "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+        "rope.scaling_beta": _TEMPERATURE,
+    }
+    if blob.lacks_pre_tokenizer and (blob.has_towers or any(map(blob.get, own_keys))):
+        blob.metadata["tokenizer.ggml.pre"] = "tekken"
+    for theirs, key in own_keys.items():
+        blob.default(key, blob.get(theirs))
+
+
 MINISTRAL3 = Family(
     "Ministral 3",
     "ministral3",
@@ -68,11 +83,13 @@ MINISTRAL3 = Family(
         (
             rope("llama3", "longrope", "beta_fast", "beta_slow"),
             *llama.LAYERS,
+            steps.ONE_WINDOW,
             Step(_read_scaling, _write_scaling),
         ),
+        ollama=_from_ollama,
         recognizes=lambda keys: keys.get(_TEMPERATURE) or keys.get("rope.scaling.type") == "yarn",
     ),
-    Mlx((mlx.ANY_ROPE,)),
+    Mlx((mlx.no_window, mlx.ANY_ROPE)),
     step=Ministral3,
     wrappers=MISTRAL.wrappers,
 )

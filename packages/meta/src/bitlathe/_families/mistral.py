@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from bitlathe._conversion import mlx
+from bitlathe._conversion.gguf import steps
+from bitlathe._conversion.settings import Settings
 from bitlathe._families import llama
 from bitlathe._families.family import Family, Gguf, Mlx
 from bitlathe._families.transformer import Transformer
 
 
-def _window_for_mlx(draft: mlx.Draft) -> None:
-    if draft.config.sliding_window:
-        draft.content["layer_types"] = ["sliding_attention"] * draft.config.num_hidden_layers
+def _has_window(keys: Settings) -> bool:
+    return keys.integer("attention.sliding_window", default=0, least=0) > 0
 
 
 class Mistral(Transformer):
@@ -24,8 +25,8 @@ MISTRAL = Family(
     "mistral",
     "mistral.MistralModel",
     "MistralForCausalLM",
-    Gguf("llama", (llama.ROPE, *llama.LAYERS), recognizes=lambda keys: False),
-    Mlx((mlx.ANY_ROPE, _window_for_mlx)),
+    Gguf("llama", (llama.ROPE, *llama.LAYERS, steps.ONE_WINDOW), recognizes=_has_window),
+    Mlx((mlx.no_window, mlx.ANY_ROPE)),
     step=Mistral,
     wrappers=("mistral3.Mistral3ForConditionalGeneration", "llava.LlavaForConditionalGeneration"),
 )

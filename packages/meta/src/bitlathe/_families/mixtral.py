@@ -26,7 +26,12 @@ MIXTRAL = Family(
     "MixtralForCausalLM",
     Gguf(
         "llama",
-        (llama.ROPE, *llama.LAYERS, steps.experts("num_local_experts", width="intermediate_size")),
+        (
+            llama.ROPE,
+            *llama.LAYERS,
+            steps.ONE_WINDOW,
+            steps.experts("num_local_experts", width="intermediate_size"),
+        ),
         aliases=("mistral3",),
         recognizes=lambda keys: keys.integer("expert_count", default=0, least=0),
     ),

@@ -22,7 +22,6 @@ from bitlathe_core.decoder import Columns
 
 
 def _read_joined(source: Source) -> None:
-    """llama.cpp ignores its sliding window."""
     config, tensors = source.config, source.tensors
     config["original_max_position_embeddings"] = config["rope_parameters"].get(
         "original_max_position_embeddings", config["max_position_embeddings"]
@@ -62,6 +61,7 @@ PHI3 = Family(
             steps.EPSILON,
             steps.SILU,
             steps.NO_WINDOW,
+            steps.ONE_WINDOW,
             steps.HEADS_FILL_THE_WIDTH,
             partial_rope("longrope"),
             Step(_read_joined),
@@ -69,6 +69,6 @@ PHI3 = Family(
         {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
         stripping_names=("phi3", "phi-3"),
     ),
-    Mlx((mlx.rope("linear", "longrope"), mlx.no_window)),
+    Mlx((mlx.no_window, mlx.rope("linear", "longrope"))),
     step=Phi3,
 )

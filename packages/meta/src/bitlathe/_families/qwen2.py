@@ -46,7 +46,7 @@ QWEN2_VL = Family(
     "qwen2_vl_text",
     "qwen2_vl.Qwen2VLTextModel",
     QWEN2.causal_lm,
-    Gguf("qwen2vl", (*LAYERS, THREE_AXES)),
+    Gguf("qwen2vl", (*LAYERS, THREE_AXES), aliases=("qwen25vl",)),
     step=Qwen2,
     wrappers=("qwen2_vl.Qwen2VLForConditionalGeneration",),
 )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import copy
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +74,8 @@ def _write_layers(draft: Draft) -> None:
     config = draft.config
     recurrent = [kind == "linear_attention" for kind in config.layer_types]
     draft.keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
-    draft.keys["attention.recurrent_layers"] = recurrent
+    drafting = [False] * (draft.size("block_count") - len(recurrent))
+    draft.keys["attention.recurrent_layers"] = recurrent + drafting
     draft.keys["full_attention_interval"] = [*recurrent, False].index(False) + 1
 
 
@@ -80,7 +84,9 @@ def _separate_projections(source: Source) -> None:
     config = source.config
     queries = 2 * config["num_attention_heads"] * config["head_dim"]  # each has a gate
     shared = config["num_key_value_heads"] * config["head_dim"]
-    for layer, kind in enumerate(config["layer_types"]):
+    kinds = config["layer_types"]
+    for layer in range(source.size("block_count")):
+        kind = kinds[layer] if layer < len(kinds) else "full_attention"  # the drafter's
         for name in source.named(rf"^blk\.{layer}\.attn_qkv\.") if kind == "full_attention" else ():
             steps.split_qkv(source, name, [queries, shared, shared])
     heads, values = source.size("ssm.time_step_rank"), source.size("ssm.inner_size")
@@ -105,6 +111,8 @@ def _value_heads(count: str, *, after_keys: bool = False) -> Order:
     def order(file: Source | Draft) -> Tensor:
         groups, heads = file.size("ssm.group_count"), file.size("ssm.time_step_rank")
         start = _queries_and_keys(file) if after_keys else 0
+        if isinstance(file, Source) and file.keys.get("ssm.v_head_reordered") is False:
+            groups = heads
         grouped = torch.arange(file.size(count)).view(groups, heads // groups, -1)
         return torch.cat([torch.arange(start), start + grouped.transpose(0, 1).flatten()])
 
@@ -114,6 +122,29 @@ def _value_heads(count: str, *, after_keys: bool = False) -> Order:
 def _moved_inputs(key: str, config: PreTrainedConfig) -> int:
     is_grouped = config.linear_num_value_heads != config.linear_num_key_heads
     return config.linear_value_head_dim if is_grouped and ".linear_attn.out_proj." in key else 0
+
+
+def _drafter(backbone: nn.Module, count: int) -> nn.Module:
+    """It joins the next token's embedding to the last hidden state, and runs full attention.
+
+    transformers has no class for it. Its layers come after the model's own in the cache.
+    """
+    source = sys.modules[type(backbone).__module__]
+    config: Any = copy.copy(backbone.config)
+    prefix, width = type(backbone).__name__.removesuffix("TextModel"), config.hidden_size
+    first = config.num_hidden_layers
+    vars(config)["layer_types"] = ["full_attention"] * (first + count)
+    layers = [getattr(source, f"{prefix}DecoderLayer")(config, first + n) for n in range(count)]
+    drafter = nn.Module()
+    drafter.fc = nn.Linear(2 * width, width, bias=False)
+    drafter.layers = nn.ModuleList(layers)
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        norm = getattr(source, f"{prefix}RMSNorm")(width, eps=config.rms_norm_eps)
+        drafter.add_module(name, norm)
+    for module in drafter.modules():
+        if vars(module).get("config") is config:
+            module.config = backbone.config
+    return drafter
 
 
 def _nest_for_mlx(draft: mlx.Draft) -> None:
@@ -140,8 +171,21 @@ _LAYERS = (
     outputs_in(_value_heads("ssm.inner_size"), r"\.attn_gate\."),
     outputs_in(_value_heads("ssm.time_step_rank"), r"\.ssm_(alpha\.|beta\.|dt\.|a$)"),
     inputs_in(_value_heads("ssm.inner_size"), r"\.ssm_out\."),
-    plus_one(r"(?<!ssm_)norm\.weight$"),
+    plus_one(r"^(?!mtp\.).*(?<!ssm_)norm\.weight$"),  # ollama's drafter has the model's own
     transformed(r"\.ssm_a$", lambda logs: -logs.exp(), lambda rates: rates.neg().log()),
+)
+_GGUF = Gguf(
+    "qwen35",
+    _LAYERS,
+    _NAMES,
+    ollama=lambda blob: blob.rename(r"\.ssm_dt$", ".ssm_dt.bias"),
+    drafter_names={
+        "nextn.eh_proj": "fc",
+        "nextn.enorm": "pre_fc_norm_embedding",
+        "nextn.hnorm": "pre_fc_norm_hidden",
+        "nextn.shared_head_norm": "norm",
+    },
+    moved_inputs=_moved_inputs,
 )
 _MLX = Mlx(
     (mlx.ANY_ROPE, mlx.full_attention_every("full_attention_interval"), _nest_for_mlx),
@@ -229,8 +273,9 @@ QWEN3_5 = Family(
     "qwen3_5_text",
     "qwen3_5.Qwen3_5TextModel",
     "Qwen3_5ForCausalLM",
-    Gguf("qwen35", _LAYERS, _NAMES, moved_inputs=_moved_inputs),
+    _GGUF,
     _MLX,
+    drafter=_drafter,
     step=Qwen3_5,
     wrappers=("qwen3_5.Qwen3_5ForConditionalGeneration",),
 )
@@ -239,13 +284,13 @@ QWEN3_5_MOE = Family(
     "qwen3_5_moe_text",
     "qwen3_5_moe.Qwen3_5MoeTextModel",
     "Qwen3_5MoeForCausalLM",
-    Gguf(
-        "qwen35moe",
-        (*_LAYERS, steps.experts(), requires(norm_topk_prob=True)),
-        _NAMES,
-        moved_inputs=_moved_inputs,
+    replace(
+        _GGUF,
+        architecture="qwen35moe",
+        steps=(*_LAYERS, steps.experts(), requires(norm_topk_prob=True)),
     ),
     _MLX,
+    drafter=_drafter,
     step=Qwen3_5Moe,
     wrappers=("qwen3_5_moe.Qwen3_5MoeForConditionalGeneration",),
 )

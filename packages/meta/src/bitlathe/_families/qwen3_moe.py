@@ -40,7 +40,7 @@ QWEN3_MOE = Family(
     "qwen3_moe.Qwen3MoeModel",
     "Qwen3MoeForCausalLM",
     Gguf("qwen3moe", _LAYERS),
-    Mlx((mlx.rope(), mlx.full_attention, mlx.expert_count)),
+    Mlx((mlx.rope(), mlx.no_window, mlx.expert_count)),
     step=Qwen3Moe,
 )
 QWEN3_VL_MOE = Family(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.settings import Settings
 from bitlathe._families import (
     gemma2,
@@ -42,6 +43,11 @@ FAMILIES = (
 
 _BY_TYPE = {family.model_type: family for family in FAMILIES}
 _BY_BACKBONE = {family.backbone: family for family in FAMILIES}
+_BY_ARCHITECTURE: dict[str, list[tuple[Family, Gguf]]] = {}
+for _family in FAMILIES:
+    if _gguf := _family.gguf:
+        for _name in (_gguf.architecture, *_gguf.aliases):
+            _BY_ARCHITECTURE.setdefault(_name, []).append((_family, _gguf))
 
 
 def family_of_type(model_type: object) -> Family | None:
@@ -68,12 +74,14 @@ def class_path(kind: type) -> str:
 
 def family_of_gguf(metadata: Settings) -> tuple[Family, Gguf, Settings]:
     """With its description of such files, and the keys under the file's architecture."""
-    readers: dict[str, list[tuple[Family, Gguf]]] = {}
-    for family in FAMILIES:
-        if gguf := family.gguf:
-            for name in (gguf.architecture, *gguf.aliases):
-                readers.setdefault(name, []).append((family, gguf))
-    architecture = metadata.word("general.architecture", among=readers)
+    architecture = metadata.word("general.architecture", among=_BY_ARCHITECTURE)
     keys = replace(metadata, prefix=f"{architecture}.")
-    special = [it for it in readers[architecture] if it[1].recognizes and it[1].recognizes(keys)]
-    return *(special[-1] if special else readers[architecture][0]), keys
+    readers = _BY_ARCHITECTURE[architecture]
+    special = [it for it in readers if it[1].recognizes and it[1].recognizes(keys)]
+    return *(special[-1] if special else readers[0]), keys
+
+
+def adapt_blob(blob: Blob) -> None:
+    """Gives a file of ollama's the keys and names of llama.cpp's. Any other stays as it is."""
+    for _, gguf in _BY_ARCHITECTURE.get(blob.architecture, ()):
+        gguf.ollama(blob)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.shards import Shard, cut, shard_header
 from bitlathe._conversion.entry import Checkpoint, Entry
+from bitlathe._families.family import DRAFTER
 from bitlathe._formats.experts import with_fused_experts
 from bitlathe._weight.weight import QuantizedWeight
 from bitlathe.nn._slots import is_transposed, slots
@@ -52,6 +53,8 @@ class Match:
 
             self._ignored += ignored_patterns(model)
             self._optional.update(unsaved_keys(model))
+            if not any(name.startswith(DRAFTER) for name in self.entries):
+                self._optional.update(key for key in self.state if key.startswith(DRAFTER))
             is_native = checkpoint.is_ours or checkpoint.format == "gguf"
             if not (is_native and self.entries.keys() <= self.state.keys()):
                 self.entries = renamed(self.entries, model, experts=not checkpoint.is_ours)

@@ -10,7 +10,7 @@ from typing import Any
 from bitlathe._conversion.arranging import computed, concatenate
 from bitlathe._conversion.entry import Entry
 from bitlathe._conversion.settings import Settings
-from bitlathe._families.family import Mlx
+from bitlathe._families.family import DRAFTER, Mlx
 from bitlathe._families.registry import family_of_type
 from bitlathe_core.errors import CheckpointError
 
@@ -31,6 +31,8 @@ def restore(config: Settings, entries: dict[str, Entry]) -> tuple[dict[str, Any]
     restored = {}
     for name, entry in entries.items():
         name = name.removeprefix(mlx.prefix)
+        if name.startswith(DRAFTER):  # mlx-lm drops it, so nothing says how its norms are stored
+            continue
         if re.search(r"conv\w*\.weight$", name) and len(entry.shape) == 3:  # channels come last
             outputs, width, inputs = entry.shape
             entry = computed(entry, lambda values: values.mT, (outputs, inputs, width))

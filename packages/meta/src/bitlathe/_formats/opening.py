@@ -28,7 +28,7 @@ READERS = {
     "gptq": "gptq",
     "awq": "awq",
     "compressed-tensors": "compressed_tensors",
-    "auto-round": "auto_round",
+    **dict.fromkeys(("auto-round", "intel/auto-round"), "auto_round"),
     "mlx": "mlx",
     "bitsandbytes": "bitsandbytes",
     "fp8": "fp8",
@@ -153,7 +153,7 @@ def _open_gguf(folder: Folder, filename: str) -> Checkpoint:
     from bitlathe._formats.gguf.reader import open_gguf
 
     with torch.device("cpu"):
-        return open_gguf(folder, fetch_weights(folder, filename))
+        return open_gguf(folder, [OpenFile(path) for path in fetch_weights(folder, filename)])
 
 
 def _detect(folder: Folder, config: Settings) -> tuple[str, Settings]:

@@ -89,7 +89,7 @@ def _table(file: OpenFile) -> list[Stored]:
 
 class Tensors:
     def __init__(self, files: Sequence[Path]) -> None:
-        self.location = files[0] if len(files) == 1 else files[0].parent
+        self.location = files[0].parent if files[1:] else files[0]
         self.left: dict[str, Stored] = {}
         """Those that no reader has taken."""
         for file in [OpenFile(path) for path in files]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bitlathe._base.arguments import check_model
 from bitlathe._base.extras import is_pretrained
+from bitlathe._families.family import DRAFTER
 from bitlathe._models.libraries import is_diffusers, refuse_save_pretrained
 from bitlathe._quantizer.budget import check_average
 from bitlathe._quantizer.conversion import convert
@@ -97,10 +98,15 @@ def quantize(
     )
     plan, bytes_before = make_plan(model, settings), model_bytes(model)
     widths = settings.rules().widths
-    weights, notes = convert(model, plan.targets, widths, calibration, average_bits)
+    # No input of the model's reaches its drafter, so that is only rounded.
+    drafting = [target for target in plan.targets if target.slots[0].key.startswith(DRAFTER)]
+    drafting *= is_pretrained(model)
+    running = [target for target in plan.targets if not any(target is it for it in drafting)]
+    weights, notes = convert(model, running, widths, calibration, average_bits)
+    weights += convert(model, drafting, widths, None, None).weights if drafting else []
     changes: list[tuple[Slot, Tensor]] = []
     converted: dict[str, int] = {}
-    for target, weight in zip(plan.targets, weights, strict=True):
+    for target, weight in zip(running + drafting, weights, strict=True):
         dtype = target.slots[0].tensor.dtype
         tensor = QuantizedTensor._wrap(weight, dtype, transposed=target.transposed, exact=exact)
         changes += [(slot, tensor._as_parameter()) for slot in target.slots]

@@ -14,6 +14,7 @@ import torch
 from bitlathe._base.extras import require_transformers
 from bitlathe._checkpoint.files import GENERATION
 from bitlathe._conversion.entry import Checkpoint
+from bitlathe._formats.additions import add_drafter, add_scaled_activations
 from bitlathe._formats.matching import Match
 from bitlathe._models import libraries
 from bitlathe.nn._slots import slots
@@ -65,6 +66,8 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     dtype = dtype or (config.dtype if config.dtype in DTYPES else torch.float32)
     with _blaming_config(checkpoint, kind):
         model = build_on_meta(kind, config, dtype)
+    add_drafter(model, checkpoint.entries)
+    add_scaled_activations(model, checkpoint.entries)
     saved = model.state_dict(keep_vars=True)
     size = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in saved)
     if size > MAX_COMPUTED_BYTES:

@@ -19,6 +19,7 @@ from bitlathe._checkpoint.companions import VOCABULARIES, module_folders, tokeni
 from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.location import Folder
 from bitlathe._conversion.entry import FLOAT, Checkpoint
+from bitlathe._formats.additions import add_float_drafter, read_drafter
 from bitlathe._formats.opening import open_checkpoint, stamp
 from bitlathe._models.loading import fill
 from bitlathe._models.quantizing import quantize
@@ -165,6 +166,9 @@ class ModelSource:
         self._check_keys(info["missing_keys"], sorted(info["unexpected_keys"]))
         if isinstance(self.config, dict):
             return model.to(device)
+        files = sorted(folder.path.glob("model*.safetensors"))
+        if "quantization_config" not in options and (drafter := add_float_drafter(model, files)):
+            read_drafter(model, drafter, device)
         if self.checkpoint.generation is not None and model.can_generate():
             model.generation_config = empty.generation_config
         model.name_or_path = str(folder.path)

@@ -29,6 +29,8 @@ class Request(NamedTuple):
     is_head: bool
     config: Any
     """The model's, if it has one."""
+    is_beside: bool = False
+    """Whether it lies outside the language model, as a vision tower does."""
 
 
 class Format:
@@ -78,6 +80,8 @@ class _CompressedTensors(Format):
         slot, bits = request.slots[0], request.bits or self.bits
         if any(isinstance(slot.module, nn.Embedding) for slot in request.slots):
             return "compressed-tensors keeps embeddings in float"
+        if request.is_beside:
+            return "vLLM and SGLang build towers, projectors and drafters in float"
         if request.is_head and request.bits is None:
             return "compressed-tensors keeps the head in float, unless head_bits is given"
         family = family_of_type(getattr(request.config, "model_type", None))
@@ -87,7 +91,7 @@ class _CompressedTensors(Format):
         size = _dividing(self.group_size, request.inputs)
         if self.group_size and not size:
             return _uneven("compressed-tensors", request)
-        is_expert = slot.tensor.ndim == 3 or ".experts." in slot.key
+        is_expert = slot.tensor.ndim == 3 or re.search(r"\.(experts|shared_experts?)\.", slot.key)
         grid = PositiveSymmetric() if bits == 8 or is_expert else ZeroPoint()
         return _router(request) or Scheme(bits, size, grid)
 

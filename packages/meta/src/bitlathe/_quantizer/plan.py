@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bitlathe._base.arguments import check_bits, check_flag, check_group_size, check_scale_bits
+from bitlathe._base.extras import beside_language_model
 from bitlathe._base.torch_internals import Convolution
 from bitlathe._quantizer.formats import Format, Request, check_names, choose_format
 from bitlathe._weight.rounding import Scheme
@@ -110,6 +111,7 @@ def make_plan(
     rules, config = settings.rules(), getattr(model, "config", None)
     if settings.format is not None and config is not None and hasattr(config, "get_text_config"):
         config = config.get_text_config()
+    beside = beside_language_model(model) if settings.format else set()
     for group in sharing.values():
         widths = {_width(slot.key, per_layer) for slot in group} - {None}
         reasons = {
@@ -129,7 +131,9 @@ def make_plan(
         bits = next(iter(widths), None) or (settings.head_bits if is_head else None)
         transposed = all(map(is_transposed, group))
         inputs = group[0].tensor.shape[-2 if transposed else -1]
-        scheme = rules.scheme(Request(group, inputs, bits, is_head, config))
+        scheme = rules.scheme(
+            Request(group, inputs, bits, is_head, config, group[0].module in beside)
+        )
         if isinstance(scheme, str):
             plan.skipped |= {slot.name: scheme for slot in group}
         else:

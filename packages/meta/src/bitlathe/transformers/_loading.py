@@ -19,7 +19,7 @@ from bitlathe._checkpoint.files import CONFIG, METHOD
 from bitlathe._checkpoint.location import Folder
 from bitlathe._conversion.entry import Checkpoint
 from bitlathe._conversion.settings import Settings
-from bitlathe._formats import native
+from bitlathe._formats import additions, native
 from bitlathe._formats.matching import Match
 from bitlathe._formats.tensors import Tensors
 from bitlathe._quantizer.plan import make_plan
@@ -103,7 +103,9 @@ class FromFloats(Loading):
     def __init__(self, model: Any, config: BitlatheConfig, files: Sequence[Path]) -> None:
         super().__init__(model, config)
         self.mapped = MappedFiles(files)
+        self.drafter = additions.add_float_drafter(model, files)
         plan = make_plan(model, config._settings(), self.ties)
+        self.drafting: Any = model._modules.pop("mtp") if self.drafter else None  # until `finish`
         self.schemes = {slot.key: it.scheme for it in plan.targets for slot in it.slots}
         for places, scheme, transposed, *_ in plan.targets:
             values = places[0].tensor.mT if transposed else places[0].tensor
@@ -125,6 +127,19 @@ class FromFloats(Loading):
         self.mapped.release(given)
         return weight
 
+    def finish(self, model: Any) -> None:
+        if self.drafter and self.failure is None:
+            model.mtp, device = self.drafting.eval(), model.get_output_embeddings().weight.device
+            additions.read_drafter(
+                model, self.drafter, torch.device("cpu") if device.type == "meta" else device
+            )
+            for slot in slots(model):
+                if slot.key in self.drafter.sources and slot.key in self.headers:
+                    weight = self.weight(slot.key, slot.tensor.detach(), False)
+                    tensor = self.headers[slot.key].wrap(weight, model.dtype, self.config.exact)
+                    slot.holder[slot.attribute] = tensor._as_parameter()
+        super().finish(model)
+
     def for_disk(self, key: str, tensor: QuantizedTensor) -> dict[str, Tensor]:
         stored = to_tensors("", tensor)
         del stored[""]  # the header; the placeholder on meta says the same
@@ -136,7 +151,9 @@ class FromFloats(Loading):
 class FromStored(Loading):
     """Loads one of our checkpoints, and refuses to leave any of its tensors random."""
 
-    def __init__(self, model: Any, config: BitlatheConfig, files: Sequence[Path]) -> None:
+    def __init__(
+        self, model: Any, config: BitlatheConfig, files: Sequence[Path], device_map: object
+    ) -> None:
         super().__init__(model, config)
         if not files:
             raise CheckpointError(
@@ -148,6 +165,9 @@ class FromStored(Loading):
         stored = Checkpoint(
             METHOD, folder, tensors.location, settings.file, {}, None, settings, entries
         )
+        additions.add_scaled_activations(model, entries)
+        if not isinstance(device_map, dict) or device_map.keys() & {"", "mtp"}:
+            additions.add_drafter(model, entries)
         self.match = whole = Match(stored, model, {})
         self.headers = self.match.headers
         # The class that was saved must be complete; another one may rightly add a new head.

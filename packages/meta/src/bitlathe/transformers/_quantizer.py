@@ -45,9 +45,12 @@ class BitlatheQuantizer(HfQuantizer):
                 "transformers cannot shard bitlathe's weights; use bitlathe.distributed.load"
             )
         files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
-        kind = FromStored if self.pre_quantized else FromFloats
-        self._loading = kind(model, self.quantization_config, files)
-        self._loading.device_map = kwargs.get("device_map")
+        config, device_map = self.quantization_config, kwargs.get("device_map")
+        if self.pre_quantized:
+            self._loading = FromStored(model, config, files, device_map)
+        else:
+            self._loading = FromFloats(model, config, files)
+        self._loading.device_map = device_map
         # A stored weight takes the path of a float one: its header is handed to our operation,
         # which reads the other tensors itself. transformers would read them all ahead.
         self.pre_quantized = False

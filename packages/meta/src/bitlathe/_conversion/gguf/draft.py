@@ -21,8 +21,9 @@ class Draft:
     """Under llama.cpp's names."""
     keys: dict[str, Any] = field(default_factory=dict)
     """Without the architecture's prefix. A value's Python type gives its type in the file."""
+    limits: dict[str, int] = field(default_factory=dict)
+    """Settings that llama.cpp does not apply, with the context within which none matters."""
     warnings: list[str] = field(default_factory=list)
-    """Of the settings that llama.cpp is known to ignore in a family's published models."""
 
     def size(self, key: str) -> int:
         return int(self.keys[key])

@@ -12,7 +12,7 @@ from torch import Tensor
 from bitlathe._conversion.gguf.draft import Draft
 from bitlathe._conversion.gguf.source import Source
 from bitlathe._conversion.gguf.step import Step
-from bitlathe._conversion.rope import attention_factor, stretch, yarn_gain
+from bitlathe._conversion.rope import attention_factor, stretch, yarn_divisors, yarn_gain
 
 _HEAD = "attention.key_length"
 
@@ -21,7 +21,7 @@ def rope(*takes: str) -> Step:
     """Of whole heads, whose scores have the usual scale.
 
     `takes` has what llama.cpp's architecture applies beyond linear scaling and YaRN's defaults:
-    "llama3", "longrope", "beta_fast" or "beta_slow".
+    "llama3", "longrope", "beta_fast" or "beta_slow". With "truncate", that setting is only stated.
     """
 
     def read(source: Source) -> None:
@@ -95,7 +95,8 @@ def rope_parameters(source: Source, size: int) -> dict[str, Any]:
         short, long = (divisors(source, f"rope_factors_{n}", size) for n in ("short", "long"))
         return rope | _by_frequency(short, long, original, context, gain)
     if kind == "yarn" and factor != 1:
-        rope |= {"original_max_position_embeddings": original, "truncate": True}
+        truncates = keys.get("rope.scaling.yarn_truncate") is not False
+        rope |= {"original_max_position_embeddings": original, "truncate": truncates}
         gain *= 1 + 0.1 * math.log(max(factor, 1))
         return rope | {"rope_type": "yarn", "factor": factor, "attention_factor": gain}
     if gain != 1:
@@ -152,21 +153,31 @@ def state_rope(
     keys |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": size}
     if kind == "linear":
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    elif kind == "yarn" and not rope.get("truncate", True) and "longrope" in takes:
+        each = yarn_divisors(rope, size, keys["context_length"]).tolist()
+        _longrope(draft, rope, each, each)
     elif kind == "yarn":
         _yarn(draft, rope, takes)
     elif kind == "llama3" and kind in takes:
         draft.add("rope_freqs.weight", _llama3_divisors(rope, size))
     elif kind == "longrope" and kind in takes:
-        keys |= {
-            "rope.scaling.type": kind,
-            "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
-            "rope.scaling.attn_factor": attention_factor(rope, keys["context_length"]),
-        }
-        for length in ("long", "short"):
-            draft.add(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"]))
+        _longrope(draft, rope, rope["short_factor"], rope["long_factor"])
     elif kind not in ("default", "dynamic"):  # the latter changes nothing within the context
         tensors = [name for name in ("llama3", "longrope") if name in takes]
         draft.refuse("rope_type", kind, ", ".join(["default", "linear", "yarn", *tensors]))
+
+
+def _longrope(draft: Draft, rope: Mapping[str, Any], short: list[float], long: list[float]) -> None:
+    original = rope["original_max_position_embeddings"]
+    draft.keys.update({
+        "rope.scaling.type": "longrope",
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": attention_factor(rope, draft.size("context_length")),
+    })  # fmt: skip
+    draft.add("rope_factors_long.weight", torch.tensor(long))
+    draft.add("rope_factors_short.weight", torch.tensor(short))
+    if short != long:  # llama.cpp chooses by the context that it reserves, and not by the text
+        draft.limits["change of LongRoPE's factors"] = original
 
 
 def _yarn(draft: Draft, rope: Mapping[str, Any], takes: Collection[str]) -> None:
@@ -183,7 +194,13 @@ def _yarn(draft: Draft, rope: Mapping[str, Any], takes: Collection[str]) -> None
         if beta != usual and name not in takes:
             draft.refuse(name, beta, str(usual))
     if not rope.get("truncate", True):
-        draft.warnings.append("YaRN's truncate=False, so a few frequencies differ slightly")
+        if "truncate" not in takes:
+            draft.refuse("truncate", False, "True")
+        keys["rope.scaling.yarn_truncate"] = False
+        draft.warnings.append(
+            "the file states YaRN's truncate=False, as llama.cpp's converter does; a llama.cpp "
+            "that ignores that key rotates a few frequencies otherwise"
+        )
 
 
 def _llama3_divisors(rope: Mapping[str, Any], size: int) -> Tensor:

@@ -14,6 +14,7 @@ from bitlathe._conversion.entry import Entry
 from bitlathe._conversion.gguf.draft import Draft
 from bitlathe._conversion.gguf.source import Source
 from bitlathe._conversion.gguf.step import Order, Step, number, outputs_in, requires
+from bitlathe._conversion.rope import window_of
 
 
 def _read_sizes(source: Source) -> None:
@@ -24,8 +25,6 @@ def _read_sizes(source: Source) -> None:
     blocks = keys.integer("block_count")
     config["num_hidden_layers"] = blocks - keys.integer("nextn_predict_layers", default=0, least=0)
     check_limits(keys.file, config | {"blocks": blocks})
-    for layer in range(max(0, source.layers), blocks):  # they only draft later tokens
-        source.drop(rf"^blk\.{layer}\.")
     width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
     head_dim = keys.integer("attention.key_length", default=width // heads)
     if (value := keys.integer("attention.value_length", default=head_dim)) != head_dim:
@@ -190,15 +189,22 @@ def windows(period: int | None, default: int | None = None) -> Step:
     return Step(read, write)
 
 
-def _no_window(draft: Draft) -> None:
-    config = draft.config
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None)
-    if "sliding_attention" in kinds and window and window < config.max_position_embeddings:
-        draft.warnings.append(f"its sliding window, so answers differ after {window} tokens")
+def _read_window(source: Source) -> None:
+    window = source.keys.integer("attention.sliding_window", default=0, least=0)
+    source.config["sliding_window"] = window or None
 
 
-NO_WINDOW = Step(write=_no_window)
+def _write_window(draft: Draft) -> None:
+    if window := window_of(draft.config):
+        draft.limits["sliding window"] = window
+        if not getattr(draft.config, "layer_types", None):
+            draft.keys["attention.sliding_window"] = window
+
+
+NO_WINDOW = Step(write=_write_window)
+"""llama.cpp lets every layer of the family see the whole context."""
+ONE_WINDOW = Step(_read_window)
+"""A file may still state a window, which the family's class then gives to every layer."""
 
 
 def _heads_fill_the_width(draft: Draft) -> None:

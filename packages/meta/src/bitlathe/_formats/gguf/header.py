@@ -129,9 +129,9 @@ class _Cursor:
         return Stored(self.file, name, _TYPES[kind], shape, offset, nbytes)
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], list[Stored]]:
+def read_header(file: OpenFile) -> tuple[dict[str, Any], list[Stored]]:
     """Arrays are `Strings`, or lists of numbers."""
-    cursor = _Cursor(file := OpenFile(path))
+    cursor, path = _Cursor(file), file.path
     try:
         magic, version, count, keys = cursor.numbers("4sIQQ")
         if magic != b"GGUF":

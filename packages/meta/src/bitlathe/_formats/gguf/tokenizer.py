@@ -6,16 +6,18 @@ so only its patterns and its search for merges are used.
 
 from __future__ import annotations
 
-import warnings
+import re
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
+from bitlathe._checkpoint.files import OpenFile
 from bitlathe._conversion.settings import Settings
 from bitlathe._families.registry import FAMILIES
 from bitlathe._formats.gguf.ends import NAMED_ENDS, ends_by_text
-from bitlathe._formats.gguf.header import Strings, read_header
+from bitlathe._formats.gguf.header import Strings
+from bitlathe._formats.gguf.metadata import read_metadata
 from bitlathe._formats.gguf.splitting import (
     STARTS_WITH_BOS,
     TAKES_WHOLE_WORDS,
@@ -25,7 +27,9 @@ from bitlathe._formats.gguf.splitting import (
 from bitlathe_core.errors import CheckpointError
 
 _KEY = "tokenizer.ggml."
-_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+SPECIAL |= {"sep": "seperator", "mask": "mask"}
+"""transformers' names for tokens, with llama.cpp's, in its spelling."""
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
@@ -45,6 +49,8 @@ def special_ids(metadata: Settings, count: int) -> dict[str, Any]:
     """The ids that a model's config holds."""
     named = _named_ends(metadata, count)
     ends = list(named.values())
+    if isinstance(listed := metadata.get(f"{_KEY}eos_token_ids"), list):  # ollama's
+        ends += [index for index in listed if type(index) is int and 0 <= index < count]
     if isinstance(tokens := metadata.get(f"{_KEY}tokens"), Strings):
         ends += [index for index in ends_by_text(tokens, named).values() if index < count]
     return {
@@ -55,13 +61,13 @@ def special_ids(metadata: Settings, count: int) -> dict[str, Any]:
 
 
 def read_tokenizer(path: Path) -> Any:
-    return build_tokenizer(Settings(path, read_header(path)[0]))
+    return build_tokenizer(read_metadata(OpenFile(path))[0])
 
 
 def build_tokenizer(metadata: Settings) -> Any:
     try:
         return _build(metadata)
-    except (CheckpointError, Warning):
+    except CheckpointError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise CheckpointError(f"the tokenizer in {metadata.file} is damaged: {error}") from error
@@ -86,13 +92,13 @@ def _build(metadata: Settings) -> Any:
     types = dict(zip(tokens, kinds, strict=False))
     ends = ends_by_text(tokens, _named_ends(metadata, len(tokens)))
     types |= dict.fromkeys(ends, TokenType.CONTROL)
-    ids = {ours: _token_id(metadata, theirs, len(tokens)) for ours, theirs in _SPECIAL.items()}
+    ids = {ours: _token_id(metadata, theirs, len(tokens)) for ours, theirs in SPECIAL.items()}
     named = {f"{name}_token": tokens[index] for name, index in ids.items() if index is not None}
     # Some files pad with "!", or begin with ",". Naming those would cut them out of all text.
     named = {key: token for key, token in named.items() if len(token) > 1 or types[token] in _WHOLE}
     types |= dict.fromkeys(named.values(), TokenType.CONTROL)
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    pre = str(metadata.get(f"{_KEY}pre", default="default"))
+    pre = str(metadata.get(f"{_KEY}pre") or "default")
     # It is filled in afterwards, since transformers copies it through JSON, for up to two seconds.
     empty = Tokenizer(models.BPE())
     tokenizer: Any = PreTrainedTokenizerFast(
@@ -113,12 +119,23 @@ def _build(metadata: Settings) -> Any:
         setattr(tokenizer, key, token)
     tokenizer.add_bos_token = bool(adds_bos or kind == "gemma4") and "bos_token" in named
     tokenizer.add_eos_token = bool(metadata.get(f"{_KEY}add_eos_token")) and "eos_token" in named
-    if isinstance(template := metadata.get("tokenizer.chat_template"), str):
+    templates = _templates(metadata)
+    for name, template in templates.items():
         tokenizer.chat_template = template
         if tokenizer.add_bos_token and _template_omits_bos(tokenizer):
             # Jinja drops the line end after a comment.
-            tokenizer.chat_template = "{{ bos_token }}{# add_bos_token #}\n" + template
+            templates[name] = "{{ bos_token }}{# add_bos_token #}\n" + template
+    tokenizer.chat_template = (
+        templates if templates.keys() - {"default"} else templates.get("default")
+    )
     return tokenizer
+
+
+def _templates(metadata: Settings) -> dict[str, str]:
+    """By name, such as "tool_use". A name becomes that of a file when the tokenizer is saved."""
+    found = (re.fullmatch(r"tokenizer\.chat_template(?:\.(\w+))?", key) for key in metadata.values)
+    named = {match[1] or "default": metadata.get(match[0]) for match in found if match}
+    return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
 def _template_omits_bos(tokenizer: Any) -> bool:
@@ -188,11 +205,10 @@ def _make_byte_level(
         vocabulary, _merges(metadata), ignore_merges=pre in TAKES_WHOLE_WORDS
     )
     patterns = split_patterns(pre)
-    if patterns is None or pre == "default":
-        warnings.warn(
-            f"{metadata.file} has the unknown pre-tokenizer {pre!r}, so how to split text is a "
-            "guess, which may make answers worse; prefer the original model's tokenizer",
-            stacklevel=2,
+    if patterns is None:
+        raise CheckpointError(
+            f"{metadata.file} splits text by the rule {pre!r}, which bitlathe does not know; name "
+            "the original model, or use bitlathe.load with that model's tokenizer"
         )
     backend.pre_tokenizer, backend.decoder = byte_level_splitter(patterns), decoders.ByteLevel()
     if metadata.get(f"{_KEY}normalizer.nfc"):

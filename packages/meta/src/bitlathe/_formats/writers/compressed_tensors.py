@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bitlathe._base.extras import beside_language_model
 from bitlathe._base.transformers_internals import as_published
 from bitlathe._checkpoint.writing import Piece
 from bitlathe._conversion.outgoing import (
@@ -26,19 +27,23 @@ from bitlathe._conversion.outgoing import (
     words,
     zero_points,
 )
+from bitlathe._families.family import DRAFTER
+from bitlathe.nn._activation import ScaledActivation
 from bitlathe_core.format import group_factors, pack_codes
 
 _FORMAT = "compressed-tensors"
 _EXPERTS = r".*\.experts\.\d+\.\w+$"
-_FUSED = (
-    r"[qkv]_proj$",
-    r"(?<!\d\.)(gate_proj|up_proj|w1|w3)$",
-    _EXPERTS,
-    r"in_proj_(qkv|z)$",
-    r"in_proj_[ab]$",
-    r"(q_a_proj|kv_a_proj_with_mqa)$",
-)
-"""vLLM joins the layers of a module that match one of these. All experts share a scheme."""
+_SHARED = r".*\.shared_experts?\.\w+$"
+"""SGLang may run such an expert as one more of the routed ones."""
+_JOINED = {
+    "qkv_proj": r"[qkv]_proj$",
+    "gate_up_proj": r"(?<!\d\.)(gate_proj|up_proj)$",
+    "w13": r"(?<!\d\.)(w1|w3)$",
+    "in_proj_qkvz": r"in_proj_(qkv|z)$",
+    "in_proj_ba": r"in_proj_[ab]$",
+    "fused_qkv_a_proj_with_mqa": r"(q_a_proj|kv_a_proj_with_mqa)$",
+}
+"""vLLM and SGLang join the layers of a module that match one of these, under that name."""
 
 
 class _Scheme(NamedTuple):
@@ -52,19 +57,22 @@ def plan(model: Any) -> tuple[dict[str, Any], list[Piece]]:
     modules, pieces, weights = dict(model.named_modules()), [], {}
     schemes: dict[str, _Scheme | None] = {}
     own_names = {}  # transformers looks a layer up by its own name, and vLLM by that in the file
+    beside = beside_language_model(model)
     for name, tensor in _published(model).items():
         layer, owner = name.removesuffix(".weight"), tensor.key.rpartition(".")[0]
         is_embedding, is_expert = isinstance(modules[owner], nn.Embedding), _is_expert(tensor)
-        if tensor.info is None or is_embedding:
+        if isinstance(modules[owner], ScaledActivation):
+            tensor.refuse(_FORMAT, "has no scales for an activation")
+        if tensor.info is None or is_embedding or modules[owner] in beside:
             pieces.append(Piece.of(functools.partial(_floats, name, tensor, model.dtype)))
-            if len(tensor.shape) == 2 and not is_embedding:
+            if len(tensor.shape) == 2 and not (is_embedding or name.startswith(DRAFTER)):
                 schemes[layer], own_names[layer] = None, owner
             continue
         if not (isinstance(modules[owner], nn.Linear) or is_expert) or len(tensor.shape) != 2:
             fix = f"keep it in float, with skip=[{owner!r}], or choose another format"
             tensor.refuse(_FORMAT, f"has no layout for a {type(modules[owner]).__name__}", fix)
         scheme = _scheme(tensor)
-        if is_expert and not scheme.symmetric:
+        if (is_expert or re.match(_SHARED, layer)) and not scheme.symmetric:
             tensor.refuse(_FORMAT, "is run only with symmetric experts")
         schemes[layer], own_names[layer] = scheme, owner
         weights[layer] = tensor
@@ -77,7 +85,12 @@ def plan(model: Any) -> tuple[dict[str, Any], list[Piece]]:
     if head is not None and head not in own_names.values():  # it is tied
         schemes[head], own_names[head] = None, head
     config = config_content(model.config, model)
-    return config | {"quantization_config": _description(schemes, own_names, head)}, pieces
+    description = _description(schemes, own_names, head)
+    # The two servers rename a tower's layers, and build a drafter with the model's settings.
+    whole = {name for name, it in modules.items() if beside.issuperset(it.modules())}
+    towers = sorted(name for name in whole if name.rpartition(".")[0] not in whole)
+    description["ignore"] += [rf"re:(.*\.)?{name.rpartition('.')[2]}\..*" for name in towers]
+    return config | {"quantization_config": description}, pieces
 
 
 def _is_expert(tensor: Outgoing) -> bool:
@@ -116,7 +129,7 @@ def _published(model: Any) -> dict[str, Outgoing]:
 
 
 def _floats(name: str, tensor: Outgoing, dtype: torch.dtype) -> dict[str, Tensor]:
-    """vLLM takes no quantized embeddings, so those are written as their values."""
+    """The servers take no quantized embeddings or towers, so those are written as their values."""
     values = tensor.floats()
     narrow = exactly(values, dtype) if tensor.info else None
     return {name: values if narrow is None else narrow}
@@ -166,9 +179,14 @@ def _packed(layer: str, weight: Outgoing, scheme: _Scheme, dtype: torch.dtype) -
 def _unify_fused(schemes: dict[str, _Scheme | None]) -> None:
     """Gives the layers that vLLM joins one scheme, with the smallest of their groups."""
     joined: dict[tuple[str, str], list[str]] = {}
-    for layer, pattern in itertools.product(schemes, _FUSED):
+    for layer, pattern in itertools.product(schemes, _JOINED.values()):
         if match := re.search(pattern, layer):
             joined.setdefault((layer[: match.start()], pattern), []).append(layer)
+    experts = [layer for layer in schemes if re.match(_EXPERTS, layer)]
+    if any(schemes[layer] for layer in experts):
+        experts += [layer for layer in schemes if schemes[layer] and re.match(_SHARED, layer)]
+    if experts:
+        joined["", _EXPERTS] = experts
     for layers in joined.values():
         own = [schemes[layer] for layer in layers]
         kinds = [scheme and (scheme.bits, not scheme.group_size) for scheme in own]
@@ -188,16 +206,19 @@ def _description(
     schemes: Mapping[str, _Scheme | None], own_names: Mapping[str, str], head: str | None
 ) -> dict[str, Any]:
     """The commonest scheme is for every other linear layer, which keeps the config short."""
-    names: dict[_Scheme | None, list[str]] = {}
+    names: dict[_Scheme | None, dict[str, None]] = {}
     for layer, scheme in schemes.items():
         # transformers finds the experts' scheme by a pattern, and vLLM may rename their layers.
         targets = [f"re:{_EXPERTS}"] if re.match(_EXPERTS, layer) else [layer, own_names[layer]]
-        names[scheme] = list(dict.fromkeys([*names.get(scheme, ()), *targets]))
+        # SGLang takes the first target that matches a joined layer, which may be "Linear".
+        for joined, pattern in _JOINED.items():
+            targets += [re.sub(pattern, joined, it) for it in targets if not it.startswith("re:")]
+        names.setdefault(scheme, {}).update(dict.fromkeys(targets))
     if not names.keys() - {None}:  # the format needs a group, even if every layer is ignored
-        names[_Scheme(4, 128, True)] = []
+        names[_Scheme(4, 128, True)] = {}
     groups = sorted((s for s in names if s is not None), key=lambda scheme: len(names[scheme]))
     others = (head, f"re:{_EXPERTS}")  # to vLLM, these are no Linear
-    names[groups[-1]] = ["Linear", *(name for name in names[groups[-1]] if name in others)]
+    names[groups[-1]] = dict.fromkeys(["Linear", *(it for it in names[groups[-1]] if it in others)])
     return {
         "quant_method": _FORMAT,
         "format": "pack-quantized",
@@ -205,7 +226,7 @@ def _description(
         "config_groups": {
             f"group_{index}": {
                 "format": "pack-quantized",
-                "targets": names[scheme],
+                "targets": list(names[scheme]),
                 "weights": {
                     "type": "int",
                     "num_bits": scheme.bits,
@@ -217,5 +238,5 @@ def _description(
             }
             for index, scheme in enumerate(groups)
         },
-        "ignore": names.get(None, []),
+        "ignore": list(names.get(None, ())),
     }

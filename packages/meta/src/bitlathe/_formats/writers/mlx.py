@@ -22,7 +22,8 @@ from bitlathe._conversion.outgoing import (
     split_experts,
     words,
 )
-from bitlathe._families.family import Family, Mlx
+from bitlathe._conversion.rope import limited_context
+from bitlathe._families.family import DRAFTER, Family, Mlx
 from bitlathe._families.registry import FAMILIES
 from bitlathe._formats.small_floats import FP4, e8m0
 from bitlathe_core.format import group_factors
@@ -38,6 +39,8 @@ def plan(model: Any) -> tuple[dict[str, Any], list[Piece]]:
     config = _config(model, family, is_tied="lm_head.weight" not in tensors)
     pieces, kinds = [], {}
     for key, tensor in split_experts(tensors, model).items():
+        if key.startswith(DRAFTER):  # mlx-lm has no use for it, and some releases are misled
+            continue
         name = _name(key, family.mlx)
         if tensor.info is None:
             pieces.append(Piece.of(functools.partial(_floats, name, tensor, family.mlx)))
@@ -59,8 +62,11 @@ def _config(model: Any, family: Family, *, is_tied: bool) -> dict[str, Any]:
         draft.refuse("hidden_act", activation, "silu")
     for step in family.mlx.steps or ():
         step(draft)
-    for setting in draft.warnings if model.device.type != "meta" else ():
-        warnings.warn(f"for this model, mlx-lm ignores {setting}", stacklevel=2)
+    if draft.limits:
+        draft.content["max_position_embeddings"] = min(draft.limits.values())
+        draft.warnings.append(limited_context("mlx-lm", draft.limits))
+    for message in draft.warnings if model.device.type != "meta" else ():
+        warnings.warn(message, stacklevel=2)
     return draft.content
 
 

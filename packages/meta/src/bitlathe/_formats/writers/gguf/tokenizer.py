@@ -10,17 +10,23 @@ from typing import Any, NoReturn
 
 from gguf import TokenType
 
+from bitlathe._checkpoint.files import OpenFile
 from bitlathe._families.family import Gguf
-from bitlathe._formats.gguf.header import Strings, read_header
+from bitlathe._formats.gguf.header import Strings
+from bitlathe._formats.gguf.metadata import read_metadata
 from bitlathe._formats.gguf.splitting import TAKES_WHOLE_WORDS, byte_level_splitter, split_patterns
+from bitlathe._formats.gguf.tokenizer import SPECIAL
 
 _KEY = "tokenizer.ggml."
-_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _PRE_TOKENIZERS = (
     *("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o"),
-    *("falcon", "deepseek-llm", "deepseek-coder"),
+    *("falcon", "deepseek-llm", "deepseek-coder", "deepseek-v3", "bloom", "viking", "seed-coder"),
 )
 """One of llama.cpp's names for each way to split text."""
+_DESCRIPTION = re.compile(
+    r"general\.(name|basename|finetune|size_label|author|organization|version|description|url"
+    r"|license|tags|languages|base_model|dataset|source)\b"
+)
 _PROBE = (
     "It's HE'LL camelCase 1234567 3.14 ½ a/b\n/c  \t x=(y+`z`)!\r\n\n  cafe\u0301 नमस्ते "
     "中文\uff0c한글 🦙🦙 ...\n/ end  "
@@ -61,10 +67,11 @@ def _refuse(problem: str, fix: str = "leave out format, or choose another") -> N
 
 
 def _copied(path: Path) -> dict[str, Any]:
+    """With what describes the model in words, such as its name and its licence."""
     return {
         key: list(value) if isinstance(value, Strings) else value
-        for key, value in read_header(path)[0].items()
-        if key.startswith("tokenizer.") or key == "general.name"
+        for key, value in read_metadata(OpenFile(path))[0].values.items()
+        if key.startswith("tokenizer.") or _DESCRIPTION.match(key)
     }
 
 
@@ -102,7 +109,9 @@ def _described(owner: Any, family: Gguf, ends: Sequence[int]) -> dict[str, Any]:
         keys = _byte_level(backend, merges, model.get("ignore_merges", False))
     keys |= {"tokens": tokens, "token_type": types} | _special_tokens(tokenizer, ends)
     keys = {_KEY + key: value for key, value in keys.items()}
-    if family.stripping_names and any(token.rstrip for token in added.values()):
+    # By such a name llama.cpp knows that they take the spaces after them. It then needs these.
+    can_be_named = family.stripping_names and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= {*tokens}
+    if can_be_named and any(token.rstrip for token in added.values()):
         keys["general.name"] = family.stripping_names[0].title()
     return keys | _templates(getattr(owner, "chat_template", None) or tokenizer.chat_template)
 
@@ -148,7 +157,7 @@ def _byte_level(backend: Any, merges: list[list[str]], takes_whole_words: bool) 
 
 
 def _special_tokens(tokenizer: Any, ends: Sequence[int]) -> dict[str, Any]:
-    ids = {theirs: getattr(tokenizer, f"{ours}_token_id") for ours, theirs in _NAMED.items()}
+    ids = {theirs: getattr(tokenizer, f"{ours}_token_id") for ours, theirs in SPECIAL.items()}
     stops = dict.fromkeys(end for end in (ids["eos"], *ends) if end is not None)
     ids |= dict(zip(("eos", "eot", "eom"), stops, strict=False))
     bare, framed = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
@@ -162,6 +171,8 @@ def _templates(templates: str | dict[str, str] | None) -> dict[str, Any]:
     key = "tokenizer.chat_template"
     if not isinstance(templates, dict):
         return {key: templates}
-    others = {name: text for name, text in templates.items() if name != "default"}
+    others = {
+        re.sub(r"\W", "_", name): text for name, text in templates.items() if name != "default"
+    }
     named = {f"{key}.{name}": text for name, text in others.items()}
     return {key: templates.get("default"), f"{key}s": list(others), **named}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 import warnings
@@ -16,19 +17,23 @@ import torch
 from gguf import GGUFValueType
 from torch import Tensor
 
-from bitlathe._checkpoint.files import METHOD
+from bitlathe._base.progress import track
+from bitlathe._checkpoint.files import METHOD, OpenFile
 from bitlathe._conversion.gguf.draft import Draft
-from bitlathe._conversion.gguf.names import gguf_name
 from bitlathe._conversion.gguf.steps import SIZES, UNIT_DIMENSIONS
 from bitlathe._conversion.outgoing import Outgoing, language_model, split_experts
+from bitlathe._conversion.rope import limited_context
 from bitlathe._families.registry import FAMILIES
+from bitlathe._formats.gguf.generation import generation_keys
 from bitlathe._formats.gguf.header import read_header
+from bitlathe._formats.gguf.naming import file_name
 from bitlathe._formats.writers.gguf.blocks import packed, type_of
 from bitlathe._formats.writers.gguf.tokenizer import tokenizer_keys
 from bitlathe_core.errors import CheckpointError
 
 _WRITTEN = {family.model_type: family.gguf for family in FAMILIES if family.gguf}
-_AUTHOR = "general.quantized_by"
+_CHECKSUM, _BLANK, _BLOCK = "bitlathe.sha256", b"0" * 64, 1 << 20
+"""The key for the file's own digest, and what it holds while that is taken."""
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ONLY_FLOAT32 = re.compile(r"ffn_gate_inp|\.bias$")
 _VALUE_TYPES = {
@@ -54,36 +59,47 @@ def plan(model: Any, tokenizer: Any, mix: str | None) -> Plan:
     architecture = family.architecture
     draft = Draft(architecture, config, {})
     for key, tensor in split_experts(tensors, model).items():
-        if (name := gguf_name(key, family.names)) is None:
+        if (name := file_name(key, family, config.num_hidden_layers)) is None:
             raise ValueError(
                 f"save: llama.cpp's {architecture} has no place for {tensor.key}; remove it, or "
                 "leave out format"
             )
         draft.tensors[name] = tensor
-    for step in (SIZES, UNIT_DIMENSIONS, *family.steps):
+    SIZES.write(draft)
+    if draft.named(r"\.nextn\."):
+        draft.keys["block_count"] = blocks = len(draft.named(r"\.attn_norm\.weight"))
+        draft.keys["nextn_predict_layers"] = blocks - config.num_hidden_layers
+    for step in (UNIT_DIMENSIONS, *family.steps):
         step.write(draft)
+    if draft.limits:
+        draft.keys["context_length"] = min(draft.size("context_length"), *draft.limits.values())
+        draft.warnings.append(limited_context("llama.cpp", draft.limits))
     keys = {f"{architecture}.{key}": value for key, value in draft.keys.items()}
     keys |= tokenizer_keys(tokenizer, family, draft.keys["vocab_size"], _ends(model))
+    keys |= generation_keys(vars(getattr(model, "generation_config", model.config)))
     typed = {name: (tensor, _type(name, tensor)) for name, tensor in draft.tensors.items()}
     keys |= {
         "general.type": "model",
         "general.file_type": _file_type(typed, mix),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        _AUTHOR: METHOD,
+        "general.quantized_by": METHOD,
     }
-    for setting in draft.warnings if model.device.type != "meta" else ():
-        warnings.warn(f"for this model, llama.cpp ignores {setting}", stacklevel=2)
+    for message in draft.warnings if model.device.type != "meta" else ():
+        warnings.warn(message, stacklevel=2)
     return Plan(architecture, keys, typed)
 
 
 def write(plan: Plan, path: Path) -> None:
     writer = gguf.GGUFWriter(path, plan.architecture)
+    writer.add_string(_CHECKSUM, _BLANK.decode())
     for key, value in plan.keys.items():
         if isinstance(value, list):
             items = GGUFValueType.INT32 if type(value[0]) is int else _VALUE_TYPES[type(value[0])]
             writer.add_key_value(key, value, GGUFValueType.ARRAY, items)
         else:
-            writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+            is_negative = type(value) is int and value < 0
+            held = GGUFValueType.INT32 if is_negative else _VALUE_TYPES[type(value)]
+            writer.add_key_value(key, value, held)
     for name, (tensor, type_name) in plan.tensors.items():
         kind = gguf.GGMLQuantizationType[type_name]
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
@@ -92,18 +108,38 @@ def write(plan: Plan, path: Path) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor, type_name in plan.tensors.values():
-            writer.write_tensor_data(torch.cat(list(_bytes(tensor, type_name))).numpy())
     finally:
         writer.close()
+    # The package's own writer needs whole tensors, and does not say why a write failed.
+    with path.open("rb+") as file:
+        digest = hashlib.sha256(header := file.read())
+
+        def append(data: bytes | memoryview) -> None:
+            file.write(data)
+            digest.update(data)
+
+        append(bytes(-file.tell() % writer.data_alignment))
+        for tensor, type_name in track("Writing", list(plan.tensors.values())):
+            for part in _bytes(tensor, type_name):
+                append(part.numpy().data)
+            append(bytes(-file.tell() % writer.data_alignment))
+        file.seek(header.index(_BLANK))
+        file.write(digest.hexdigest().encode())
 
 
 def is_ours(path: Path) -> bool:
-    """Whether bitlathe wrote this file."""
+    """Whether bitlathe wrote this file, and nobody has changed it since."""
     try:
-        return path.is_file() and read_header(path)[0].get(_AUTHOR) == METHOD
+        stated = str(read_header(OpenFile(path))[0].get(_CHECKSUM)).encode()
     except CheckpointError:
         return False
+    if len(stated) != len(_BLANK):
+        return False
+    with path.open("rb") as file:
+        digest = hashlib.sha256(file.read(_BLOCK).replace(stated, _BLANK, 1))
+        while block := file.read(_BLOCK):
+            digest.update(block)
+    return digest.hexdigest().encode() == stated
 
 
 def _ends(model: Any) -> list[int]:
