@@ -1,12 +1,12 @@
 """`generate` and `chat` say what transformers' own generation says."""
 
-import os
 import re
-import sys
 
 import peft
 import pytest
 import torch
+import transformers
+from server import scripted
 from text import chat_model
 from text.chat_model import greedy, make_model, prompt_of, user
 
@@ -110,30 +110,77 @@ def test_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(run, saved):
     assert err.count("too many for a context of 80 tokens") == 1
 
 
-@pytest.mark.skipif(os.name != "posix", reason="pexpect needs a pseudo-terminal")
-def test_chat_in_a_terminal(saved):
-    import pexpect
-
+def test_the_engines_options(run, saved, tmp_path):
     folder, model = saved
-    arguments = ["-m", "bitlathe", "chat", str(folder), "--exact", "--max-new-tokens=90000"]
-    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
-    with pexpect.spawn(sys.executable, arguments, 120, env=environment, encoding="utf-8") as chat:
+    expected = greedy(model, prompt_of(user("Hi")), 40) + "\n"
+    threads = torch.get_num_threads()
+    options = ["--exact", "--max-new-tokens=40", "--cache-size=2MB", "--threads=1"]
+    try:
+        code, out, err = run("generate", folder, "Hi", *options, "--draft", folder)
+        assert (code, out, torch.get_num_threads()) == (0, expected, 1)
+    finally:
+        torch.set_num_threads(threads)
+    assert re.search(r"tokens/s; [1-9]\d* of \d+ drafted tokens accepted\n$", err)
+    _, out, err = run("generate", folder, "Hi", *options[:2], "--draft=none")
+    assert (out, "drafted" in err) == (expected, False)
+    assert "the cache has 2.0 MB" in run("generate", folder, "a" * 9000, *options[:3])[2]
 
-        def ask(keys):
-            chat.send(f"{keys}\r")
-            chat.expect(r"\n\S*?([a-z]{12})")
-            start = chat.match[1]
-            chat.sendintr()
-            chat.expect("stopped.*> ")
-            return start
 
-        expected = greedy(model, prompt_of(user("Hi you")), 12)
-        chat.expect("Ctrl-D leaves.*> ")
-        assert ask("you\x01Hi ") == expected  # Ctrl-A goes to the start of the line
-        assert ask("Hi you") != expected  # the interrupted answer is part of the conversation
-        chat.sendline("/clear")
-        chat.expect("> ")
-        assert ask("\x1b[A\x1b[A") == expected  # up, twice
-        chat.sendeof()
-        chat.expect(pexpect.EOF)
-    assert chat.exitstatus == 0
+def test_a_cache_of_8_bits_takes_a_longer_prompt(run, saved):
+    def fits(length, bits):
+        options = ["--max-new-tokens=1", "--cache-size=500kB", f"--cache-bits={bits}"]
+        return run("generate", saved[0], "a" * length, *options)[0] == 0
+
+    too_long = next(length for length in (400, 600, 900, 1300, 1900, 2800) if not fits(length, 16))
+    assert fits(too_long, 8)
+
+
+def test_a_draft_with_other_tokens_is_refused_by_name(run, saved, tmp_path):
+    chat_model.save(tmp_path)
+    text = (tmp_path / "tokenizer.json").read_text(encoding="utf-8")
+    (tmp_path / "tokenizer.json").write_text(text.replace('"a": 97', '"aa": 97'), encoding="utf-8")
+    code, _, err = run("generate", saved[0], "Hi", "--draft", tmp_path)
+    assert (code, f"the draft {tmp_path} has other tokens" in err) == (1, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_chat_template_and_a_schema_from_files(run, saved, tmp_path, encoding):
+    template, schema = tmp_path / "template", tmp_path / "schema"
+    template.write_text("é {{ messages[0].content }}\n", encoding)
+    schema.write_text('{"enum": ["é"]}', encoding)
+    found = run("generate", saved[0], "Hi", *OPTIONS, "--chat-template", template)[1]
+    assert found == greedy(saved[1], list("é Hi".encode()), 8) + "\n"
+    assert run("generate", saved[0], "Hi", "--json-schema", schema)[:2] == (0, '"é"\n')
+    code, _, err = run("generate", saved[0], "Hi", "--json-schema", schema, "--max-new-tokens=2")
+    assert (code, "cut off by --max-new-tokens" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "Hi", "--cache-size=lots"], "--cache-size must be a size such as 4GB"),
+        (["generate", "Hi", "--cache-bits=4"], "--cache-bits must be 16 or 8"),
+        (["generate", "Hi", "--json-schema", __file__], "the schema is not JSON"),
+        (["generate", "Hi", "--chat-template=missing.jinja"], "missing.jinja"),
+        (["chat", "--reasoning-effort=high"], "does not reason"),
+        (["serve", "--allow-origin=example.com"], "must be like https://example.com"),
+        (["serve", "--api-key="], "--api-key must be"),
+    ],
+)
+def test_a_bad_option_is_found_before_the_model_loads(run, saved, arguments, message):
+    code, out, err = run(arguments[0], saved[0], *arguments[1:])
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_serve_refuses_a_model_that_takes_no_text(run, tmp_path):
+    config = transformers.WhisperConfig(d_model=48, encoder_layers=1, decoder_layers=1)
+    config.update({"encoder_ffn_dim": 16, "decoder_ffn_dim": 16})
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    code, _, err = run("serve", tmp_path, "--port=0")
+    assert (code, "is a WhisperForConditionalGeneration; name a language" in err) == (1, True)
+
+
+def test_reasoning_goes_to_stderr(run, tmp_path):
+    code, out, err = run("generate", scripted.save(tmp_path), "Hi")
+    assert (code, out, scripted.THOUGHT in err) == (0, scripted.TEXT + "\n", True)

@@ -56,7 +56,7 @@ def test_generate_answers_through_the_chat_template(run, folder):
 def test_generate_continues_plain_text_to_the_end_of_the_context(run, folder):
     (folder / "chat_template.jinja").unlink()
     code, out, _ = run("generate", folder, "[bold] [red7]", "--exact")
-    assert (code, out) == (0, greedy_text(folder, "[bold] [red7]", 14, 4))
+    assert (code, out) == (0, " " + greedy_text(folder, "[bold] [red7]", 14, 4))
     assert "has no tokens" in run("generate", folder, "")[2]
 
 
@@ -106,7 +106,7 @@ def test_quantize_writes_a_folder_that_generate_runs(run, folder, tmp_path):
         ("generate MODEL ? --top-p 1.5", "--top-p must be from 0 to 1, got 1.5"),
         ("generate MODEL ? --top-k -1", "--top-k must be 0 or more, got -1"),
         ("chat MODEL --repetition-penalty 0", "--repetition-penalty must be from 0.01 to 100"),
-        ("chat MODEL --context 17", "--context must be at most this model's 16, got 17"),
+        ("chat MODEL --context 17", "context must be at most this model's 16, got 17"),
         ("generate MODEL ? --adapter ./nothing", "the adapter ./nothing cannot be loaded"),
         ("serve MODEL --api-key=", "--api-key must be"),
         ("generate ./nothing ?", "nothing does not exist"),
@@ -193,6 +193,6 @@ def test_help_and_version_do_not_import_torch(option, is_script, tmp_path):
     command = [sys.executable, "-X", "importtime", *start, option]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert imported & {"typer", "torch", "numpy", "transformers", "fastapi"} == {"typer"}
+    assert imported & {"typer", "torch", "numpy", "transformers", "starlette"} == {"typer"}
     expected = "Usage: bitlathe " if option == "--help" else f"bitlathe {bitlathe.__version__}\n"
     assert result.stdout.startswith(expected)

@@ -37,7 +37,7 @@ NOT_RUN = {
     },
     "docs/loader.md": {"native.bind(": "needs the reader's own native module"},
     "docs/mps.md": {'.to("mps")': "needs a Mac"},
-    "docs/serving.md": {"OpenAI(": "tests/server runs it"},
+    "docs/serving.md": {"OpenAI(": "tests/server runs it", ".parse(": "tests/server runs it"},
     "docs/torchao.md": {"import torchao": "tests/mps, which installs torchao, runs it"},
 }
 if sys.platform == "win32":

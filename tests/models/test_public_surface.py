@@ -10,6 +10,8 @@ import torch
 import typer
 
 import bitlathe
+from bitlathe._chat.answers import Answer, Piece, ToolCall
+from bitlathe._chat.engine import Stream
 from bitlathe._cli import app
 
 
@@ -63,9 +65,13 @@ def results():
         "quantize()": report,
         "layer.weight": layer.weight,
         "BitlatheConfig()": bitlathe.BitlatheConfig(),
+        "answer": Answer(),
+        "stream": Stream(Answer(), None),
+        "tool_call": ToolCall("f", {}),
     }
     for name, value in objects.items():
         yield from members(name, type(value), value)
+    yield from (f"piece.{name}" for name in Piece._fields)
 
 
 def commands():

@@ -82,8 +82,11 @@ def test_the_openai_client(tmp_path):
         shortened = torch.nn.functional.normalize(expected[:1, :8])
         torch.testing.assert_close(vectors(TEXTS[0], dimensions=8), shortened)
         assert vectors("a" * 64).shape == (1, 64)
+        long = "A text that goes on and on. " * 9
+        cut = vectors([long], extra_body={"truncate": True})
+        torch.testing.assert_close(cut, model.encode([long], convert_to_tensor=True))
         for texts, options, message in [
-            ("a" * 65, {}, "has 65 tokens"),
+            (["a", "a" * 65], {}, "input 1 has 65 tokens"),
             ("", {}, "is empty"),
             ("a", {"dimensions": 65}, "64 at most"),
         ]:

@@ -19,7 +19,7 @@ TEMPLATE = (
 )
 
 
-def make_tokenizer():
+def byte_backend():
     """A byte's token is its value."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -28,6 +28,11 @@ def make_tokenizer():
     backend = Tokenizer(models.BPE(letters, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def make_tokenizer():
+    backend = byte_backend()
     backend.add_special_tokens(SPECIAL)
     backend.add_tokens(CALL)
     return tf.PreTrainedTokenizerFast(

@@ -6,8 +6,9 @@ import torch
 from formats.helpers import FIXTURES, rewrite_gguf
 from text.chat_model import user
 
-from bitlathe._chat.engine import Engine
+from bitlathe._chat.planning import Chat, Options, Planner
 from bitlathe._chat.prompts import Prompter
+from bitlathe._chat.text_engine import TextEngine
 from bitlathe._models.sources import ModelSource
 
 SOURCE = FIXTURES / "gguf-llama" / "model.gguf"
@@ -24,8 +25,12 @@ def opened(folder, renamed=("<|im_end|>",), template=TEMPLATE, **keys):
     return ModelSource("generate", str(rewrite_gguf(SOURCE, folder / "model.gguf", metadata)), {})
 
 
+def planner_of(source):
+    return Planner(Prompter(source.tokenizer(), source.config))
+
+
 def prompt(source, text):
-    return Prompter(source.tokenizer(), source.config).chat([user(text)])
+    return planner_of(source).chat(Chat([user(text)]), Options()).prompt
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}{# #}\n", "<s>{# #}\n", "{# bos_token #}\n"])
@@ -53,5 +58,5 @@ def test_a_message_cannot_spell_an_end_that_is_typed_normal(tmp_path):
 )
 def test_the_tokens_that_end_an_answer(tmp_path, renamed, keys, expected):
     source = opened(tmp_path, renamed, **keys)
-    engine = Engine(source.load(torch.device("cpu"), None), source.tokenizer())
+    engine = TextEngine(source.load(torch.device("cpu"), None), planner_of(source))
     assert engine.vocabulary.ends == expected

@@ -13,6 +13,7 @@ __version__ = _VERSION or "unknown"
 __all__ = [
     "BitlatheError",
     "CheckpointError",
+    "Engine",
     "FallbackWarning",
     "LibraryNotFound",
     "NoBackendError",
@@ -48,6 +49,7 @@ _EAGER_NAMES = {
 # The others are imported when first named, which keeps `import bitlathe` quick.
 _NAMES = _EAGER_NAMES | {
     "BitlatheConfig": "bitlathe.transformers",
+    "Engine": "bitlathe._chat.engine",
     "LibraryNotFound": "bitlathe_core",
     "dequantize": "bitlathe._models.quantizing",
     "enable_overrides": "bitlathe._backends.overrides",
@@ -74,6 +76,7 @@ if _TYPE_CHECKING:
     from bitlathe import nn
     from bitlathe._backends.choice import backends, use
     from bitlathe._backends.overrides import enable_overrides, override
+    from bitlathe._chat.engine import Engine
     from bitlathe._decoder.explain import explain
     from bitlathe._models.loading import load
     from bitlathe._models.quantizing import dequantize, quantize

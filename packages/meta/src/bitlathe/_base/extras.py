@@ -18,7 +18,7 @@ def require_transformers() -> None:
 
 
 def require_server() -> None:
-    for name in ("fastapi", "uvicorn", "transformers"):
+    for name in ("starlette", "pydantic", "uvicorn", "prometheus_client", "transformers"):
         require_package(name, module=name, fix='pip install "bitlathe[serve]"')
 
 

@@ -1,86 +1,56 @@
-"""One sequence's answer: tokens go in, and pieces of text come out until it stops."""
+"""What a model says: a whole answer, and the pieces in which it comes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container
-from dataclasses import dataclass
-from typing import NamedTuple
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from bitlathe._chat.detokenizing import Detokenizer, Vocabulary
-from bitlathe._chat.stopping import StopStrings
-from bitlathe._engine import sequence
-from bitlathe._engine.sampling import Sampling
-from bitlathe._engine.sequence import Finish, Sequence, Token
+from bitlathe._engine.sequence import Finish
+
+Json = dict[str, Any]
+
+
+def _new_id() -> str:
+    """Some templates take only ids of nine letters and digits."""
+    return secrets.token_hex(5)[:9]
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    stop: Collection[str] = ()
-    top_logprobs: int | None = None
-    """How many of the likeliest tokens to list beside the chosen one; None for no logprobs."""
-    continues_text: bool = False
-    """Whether to keep the space between the prompt and the first word."""
-    shown_special: Container[int] = ()
-    """The special tokens whose text is wanted."""
-    ignores_end: bool = False
-
-
-class Logprob(NamedTuple):
-    token: bytes
-    value: float
+class ToolCall:
+    name: str
+    arguments: Json
+    id: str = field(default_factory=_new_id, compare=False)
 
 
 class Piece(NamedTuple):
-    """What one token adds."""
+    """The next part of an answer. Exactly one of its fields is set."""
 
-    text: str
-    finish: Finish | None
-    logprobs: list[Logprob] | None
-    """The chosen token, then the likeliest ones."""
+    text: str = ""
+    reasoning: str = ""
+    tool_call: ToolCall | None = None
 
 
-class Answer(Sequence):
-    """`listener` gets each piece, or the error that ends the answer, on the engine's thread."""
+@dataclass
+class Answer:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list, repr=False)
+    """All that the model generated, with its reasoning and its end token."""
+    finish: Finish | None = None
+    """None until the answer is whole."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
-    def __init__(
-        self,
-        request: Request,
-        vocabulary: Vocabulary,
-        listener: Callable[[Piece | Exception], None],
-    ) -> None:
-        ends = () if request.ignores_end else vocabulary.ends
-        super().__init__(
-            sequence.Request(
-                request.prompt,
-                request.max_tokens,
-                request.sampling,
-                ends,
-                request.top_logprobs,
-                cache_salt="",
-            ),
-            lambda it: listener(it if isinstance(it, Exception) else self.read(it)),
-        )
-        self.text = ""
-        self._vocabulary, self._shown = vocabulary, request.shown_special
-        self._detokenizer = Detokenizer(
-            vocabulary, request.prompt if request.continues_text else ()
-        )
-        self._stops = StopStrings(list(request.stop))
-
-    def read(self, token: Token) -> Piece:
-        vocabulary, is_end = self._vocabulary, token.finish == "stop"
-        is_hidden = is_end or (token.id in vocabulary.special and token.id not in self._shown)
-        text = "" if is_hidden or token.id is None else self._detokenizer.add(token.id)
-        text = self._stops.add(text + self._detokenizer.flush() if token.finish else text)
-        if self._stops.found:
-            self.finish = "stop"
-        elif self.finish:
-            text += self._stops.held
-        self.text += text
-        if is_end or token.logprobs is None:
-            return Piece(text, self.finish, None)
-        logprobs = [Logprob(vocabulary.bytes_of(each), value) for each, value in token.logprobs]
-        return Piece(text, self.finish, logprobs)
+    @property
+    def message(self) -> Json:
+        """The answer as the next message of its conversation."""
+        message: Json = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _UNFINISHED = "\ufffd"
 _MOST_WAITING = 64
 """Tokens. Beyond that the model is writing bytes that are not UTF-8."""
-_CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
-"""They part gpt-oss's reasoning from its answer, so they are shown, as llama.cpp shows them."""
 # Byte-level vocabularies spell the bytes that are not printable as U+0100 and up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_LETTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
@@ -19,7 +21,7 @@ _BYTE_OF_LETTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE
 class Vocabulary:
     """What generation needs of a tokenizer and of a model's configs."""
 
-    def __init__(self, tokenizer: Any, *configs: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *configs: object) -> None:
         self._tokenizer = tokenizer
         self.ends: set[int] = set()
         """The tokens that end an answer: any that the tokenizer or a config names."""
@@ -28,18 +30,18 @@ class Vocabulary:
             self.ends.update([named] if isinstance(named, int) else named or ())
         added = tokenizer.added_tokens_decoder
         self.special = {*tokenizer.all_special_ids, *(t for t in added if added[t].special)}
-        self.special -= {token for token in added if added[token].content in _CHANNEL_MARKS}
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self.bytes_of = cache(self._bytes_of)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         """A token as it reads in the middle of a text. It may be a part of a character."""
         text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
         if _UNFINISHED not in text:
             return text.encode()
-        spelling: str = self._tokenizer.convert_ids_to_tokens(token)
+        spelling = str(self._tokenizer.convert_ids_to_tokens(token))
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         if _UNFINISHED in spelling:

@@ -10,7 +10,7 @@ class StopStrings:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = [string for string in strings if string]
-        self.found = False
+        self.found: str | None = None
         self.held = ""
         """Once a string is found, the text from its start on."""
 
@@ -19,10 +19,10 @@ class StopStrings:
         if self.found:
             self.held = text
             return ""
-        places = [place for string in self._strings if (place := text.find(string)) >= 0]
-        self.found = bool(places)
-        places = places or [_unfinished(string, text) for string in self._strings]
-        end = min(places, default=len(text))
+        if places := [(at, it) for it in self._strings if (at := text.find(it)) >= 0]:
+            end, self.found = min(places)
+        else:
+            end = min((_unfinished(string, text) for string in self._strings), default=len(text))
         self.held = text[end:]
         return text[:end]
 

@@ -46,6 +46,6 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="bitlathe")
-    except (ValueError, TypeError, OSError, ImportError, BitlatheError) as error:
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, BitlatheError) as error:
         print(f"bitlathe: {error}", file=sys.stderr)
         sys.exit(1)

@@ -3,13 +3,17 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from bitlathe._chat.text_engine import TextEngine
     from bitlathe._models.sources import ModelSource
 
 _OWN = "  [default: the model's]"
@@ -25,6 +29,23 @@ ADAPTER = Annotated[str | None, Option(help="A PEFT adapter: a folder, or a name
 CONTEXT = Annotated[
     int | None, Option(min=2, help=f"The most tokens of a prompt and its answer.{_OWN}")
 ]
+REASONING_EFFORT = Annotated[
+    str | None, Option(help=f"How long a model reasons: none, low, medium or high.{_OWN}")
+]
+DRAFT = Annotated[
+    str | None,
+    Option(help="A small model that guesses tokens, or none.  [default: guess without a model]"),
+]
+CACHE_SIZE = Annotated[
+    str | None, Option(help="The KV cache, such as 4GB.  [default: a share of the free memory]")
+]
+CACHE_BITS = Annotated[int, Option(help="16, or 8 for a KV cache of half the size.")]
+THREADS = Annotated[
+    int | None, Option(min=1, max=1024, help="Threads on the CPU.  [default: torch's]")
+]
+CHAT_TEMPLATE = Annotated[
+    Path | None, Option(help="A Jinja file, in place of the model's template.")
+]
 
 
 @contextmanager
@@ -34,8 +55,11 @@ def starting() -> Iterator[None]:
     The garbage collector would walk them again and again: for a second now, later in the middle of
     answers, and for another second at the exit.
     """
+    from bitlathe._base.extras import require_transformers
+
     gc.disable()
     try:
+        require_transformers()
         yield
         gc.freeze()
     finally:
@@ -56,15 +80,100 @@ def given_sampling(command: str, **options: Any) -> dict[str, Any]:
     return options
 
 
-def check_generates(command: str, source: "ModelSource") -> None:
-    if not source.kind.can_generate():
+@dataclass
+class EngineOptions:
+    """Making one checks the options, and sets the threads."""
+
+    command: str
+    context: int | None
+    draft: str | None
+    cache_size: str | None
+    cache_bits: int
+    threads: int | None
+    chat_template: Path | None
+    parallel: int = 1
+
+    def __post_init__(self) -> None:
+        import torch
+
+        from bitlathe._base.sizes import parse_size
+
+        if self.cache_bits not in (8, 16):
+            raise ValueError(f"{self.command}: --cache-bits must be 16 or 8, got {self.cache_bits}")
+        self.cache_bytes = None
+        if self.cache_size is not None:
+            self.cache_bytes = parse_size(f"{self.command}: --cache-size", self.cache_size)
+        if self.threads:
+            torch.set_num_threads(self.threads)
+
+
+class LanguageModelSource:
+    """A language model whose small files have been found good. Its weights load later."""
+
+    def __init__(
+        self,
+        source: "ModelSource",
+        options: EngineOptions,
+        adapter: str | None,
+        is_confined: bool = False,
+    ) -> None:
+        from bitlathe._chat.planning import Planner
+        from bitlathe._chat.prompts import Prompter
+
+        _check_generates(options.command, source)
+        tokenizer = source.tokenizer()
+        if options.chat_template is not None:
+            tokenizer.chat_template = read_text(options.chat_template)
+        self._source, self._options, self._adapter = source, options, adapter
+        self.planner: Planner = Planner(
+            Prompter(tokenizer, source.config, options.context), is_confined
+        )
+        self._draft = None if options.draft in (None, "none") else self._open_draft(tokenizer)
+
+    def load(self, device: "torch.device") -> "TextEngine":
+        from bitlathe._chat.text_engine import TextEngine
+
+        options, model = self._options, load_model(self._source, device, self._adapter)
+        return TextEngine(
+            model,
+            self.planner,
+            parallel=options.parallel,
+            cache_size=options.cache_bytes,
+            cache_bits=options.cache_bits,
+            draft=options.draft if self._draft is None else load_model(self._draft, device),
+        )
+
+    def _open_draft(self, tokenizer: "PreTrainedTokenizerBase") -> "ModelSource":
+        from bitlathe._models.sources import ModelSource
+
+        command, name = self._options.command, str(self._options.draft)
+        draft = ModelSource(command, name, {})
+        _check_generates(command, draft)
+        both = tokenizer, draft.tokenizer()
+        # Added tokens may differ within a family, and a wrong guess costs only time.
+        added = {token for each in both for token in each.added_tokens_decoder}
+        ours, theirs = ({token: text for text, token in it.get_vocab().items()} for it in both)
+        if different := [it for it in ours.keys() - added if theirs.get(it, ours[it]) != ours[it]]:
+            token = min(different)
+            raise ValueError(
+                f"{command}: the draft {name} has other tokens than {self._source.name}: token "
+                f"{token} is {theirs[token]!r} and not {ours[token]!r}; name a smaller model of "
+                "the same family"
+            )
+        return draft
+
+
+def _check_generates(command: str, source: "ModelSource") -> None:
+    if not source.kind.can_generate() or source.kind.main_input_name != "input_ids":
         raise ValueError(
-            f"{command}: {source.name} is a {source.kind.__name__}, which does not generate text; "
-            "name a language model"
+            f"{command}: {source.name} is a {source.kind.__name__}, which does not generate text "
+            "from text; name a language model"
         )
 
 
-def load_model(source: "ModelSource", device: "torch.device", adapter: str | None) -> Any:
+def load_model(
+    source: "ModelSource", device: "torch.device", adapter: str | None = None
+) -> "PreTrainedModel":
     import torch
 
     from bitlathe._cli.loading import load_quantized
@@ -72,5 +181,17 @@ def load_model(source: "ModelSource", device: "torch.device", adapter: str | Non
 
     config = None if adapter is None else read_adapter(adapter)
     # Kernels on a CPU compute in float32, so narrower activations would only add conversions.
-    model = load_quantized(source, device, torch.float32 if device.type == "cpu" else None)
+    dtype = torch.float32 if device.type == "cpu" else None
+    model: PreTrainedModel = load_quantized(source, device, dtype)
     return model if adapter is None else attach_adapter(model, adapter, config)
+
+
+def read_text(file: Path) -> str:
+    from bitlathe._cli.output import note
+    from bitlathe._data.encodings import decode
+
+    with file.open("rb") as stream:
+        text = "".join(decode(stream, str(file), note, lambda it: it.read()))
+    if not text.strip():
+        raise ValueError(f"{file} is empty")
+    return text

@@ -33,57 +33,60 @@ def chat(
     exact: EXACT = False,
     filename: FILENAME = None,
     revision: REVISION = None,
+    reasoning_effort: answering.REASONING_EFFORT = None,
+    draft: answering.DRAFT = None,
+    cache_size: answering.CACHE_SIZE = None,
+    cache_bits: answering.CACHE_BITS = 16,
+    threads: answering.THREADS = None,
+    chat_template: answering.CHAT_TEMPLATE = None,
 ) -> None:
     """Talk with a model. When stdin is not a terminal, each of its lines is a message."""
     with answering.starting():
-        from bitlathe._chat.answers import Request
         from bitlathe._chat.conversation import Conversation
-        from bitlathe._chat.engine import Engine
-        from bitlathe._chat.prompts import Prompter
+        from bitlathe._chat.planning import Options
         from bitlathe._cli import terminal
         from bitlathe._cli.devices import real_device
-        from bitlathe._cli.output import note, write
-        from bitlathe._engine.sampling import Sampling
+        from bitlathe._cli.output import note
         from bitlathe._models.sources import ModelSource
 
-        options = {"top_p": top_p, "top_k": top_k, "repetition_penalty": repetition_penalty}
-        options = answering.given_sampling("chat", temperature=temperature, **options)
+        sampling = {"top_p": top_p, "top_k": top_k, "repetition_penalty": repetition_penalty}
+        sampling = answering.given_sampling("chat", temperature=temperature, **sampling)
+        settings = answering.EngineOptions(
+            "chat", context, draft, cache_size, cache_bits, threads, chat_template
+        )
         where = real_device("chat", device)
         asked = given_settings(group_size, bits=bits)
-        source = ModelSource("chat", model, asked, exact, revision=revision, filename=filename)
-        answering.check_generates("chat", source)
-        prompter = Prompter(source.tokenizer(), source.config, context)
-    conversation = Conversation(prompter, system)
-    conversation.prompt("a")  # tries the template and the system prompt before the model loads
-    engine = Engine(answering.load_model(source, where, adapter), prompter.tokenizer)
+        files = {"revision": revision, "filename": filename}
+        source = ModelSource("chat", model, asked, exact, **files)
+        language_model = answering.LanguageModelSource(source, settings, adapter)
+    prompter = language_model.planner.prompter
+    conversation = Conversation(language_model.planner, system, reasoning_effort)
+    conversation.plan("a", Options())  # tries the template and system prompt before the model loads
+    engine = language_model.load(where)
 
     has_failed = False
     for turn, question in enumerate(
         terminal.messages(prompter.most_characters, conversation.clear)
     ):
-        with terminal.noting_interrupts() as is_interrupted:
-            try:
-                tokens, dropped = conversation.prompt(question, max_new_tokens)
-            except ValueError as error:
-                note(f"bitlathe: {error}")
-                has_failed = True
-                continue
-            if dropped:
-                oldest = "turn was" if dropped == 1 else f"{dropped} turns were"
-                note(
-                    f"the context of {prompter.context} tokens is full; the oldest {oldest} dropped"
-                )
-            most = min(max_new_tokens, prompter.context - len(tokens))
-            sampling = Sampling.for_model(
-                engine.model.generation_config, **options, seed=seed + turn
-            )
-            answer = engine.run(Request(tokens, most, sampling, stop or ()), write, is_interrupted)
-            write("\n")
-            if answer.tokens:
-                conversation.add(question, answer.text)
-            if answer.finish == "length":
-                limit = "--max-new-tokens" if most == max_new_tokens else "the end of the context"
-                note(f"the answer was cut off by {limit}")
-            note("stopped" if answer.is_cancelled else terminal.speeds(answer))
+        options = Options(max_new_tokens, sampling | {"seed": seed + turn}, stop or ())
+        try:
+            with terminal.noting_interrupts() as is_interrupted:
+                plan, dropped = conversation.plan(question, options)
+                if dropped:
+                    oldest = "turn was" if dropped == 1 else f"{dropped} turns were"
+                    full = f"the context of {prompter.context} tokens is full"
+                    note(f"{full}; the oldest {oldest} dropped")
+                generation = engine.prepare(plan)
+                terminal.show(engine.run(generation, is_interrupted))
+        except (ValueError, MemoryError) as error:
+            note(f"bitlathe: {error}")
+            has_failed = True
+            continue
+        answer = generation.answer
+        if answer.tokens:
+            conversation.add(question, answer)
+        if answer.finish == "length":
+            note(terminal.cut_off(generation))
+        note(terminal.speeds(generation) if answer.finish else "stopped")
     if has_failed and not terminal.is_interactive():
         raise typer.Exit(1)

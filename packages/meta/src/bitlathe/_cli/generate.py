@@ -1,8 +1,9 @@
 """`bitlathe generate`"""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from bitlathe._cli import answering
 from bitlathe._cli.options import (
@@ -37,17 +38,25 @@ def generate(
     repetition_penalty: answering.REPETITION_PENALTY = None,
     stop: answering.STOP = None,
     adapter: answering.ADAPTER = None,
+    json_schema: Annotated[
+        Path | None, Option(help="A file with the JSON schema that the answer must fit.")
+    ] = None,
+    context: answering.CONTEXT = None,
+    reasoning_effort: answering.REASONING_EFFORT = None,
+    draft: answering.DRAFT = None,
+    cache_size: answering.CACHE_SIZE = None,
+    cache_bits: answering.CACHE_BITS = 16,
+    threads: answering.THREADS = None,
+    chat_template: answering.CHAT_TEMPLATE = None,
 ) -> None:
     """Answer a prompt with a quantized model, or with a float one that is quantized as it loads."""
     with answering.starting():
-        from bitlathe._chat.answers import Request
         from bitlathe._chat.conversation import Conversation
-        from bitlathe._chat.engine import Engine
-        from bitlathe._chat.prompts import Prompter
+        from bitlathe._chat.grammars import Format
+        from bitlathe._chat.planning import Options
         from bitlathe._cli import terminal
         from bitlathe._cli.devices import real_device
-        from bitlathe._cli.output import note, write
-        from bitlathe._engine.sampling import Sampling
+        from bitlathe._cli.output import note
         from bitlathe._models.sources import ModelSource
 
         sampling = answering.given_sampling(
@@ -58,24 +67,28 @@ def generate(
             repetition_penalty=repetition_penalty,
             seed=seed,
         )
+        settings = answering.EngineOptions(
+            "generate", context, draft, cache_size, cache_bits, threads, chat_template
+        )
+        schema = None if json_schema is None else Format.of_schema(answering.read_text(json_schema))
         where = real_device("generate", device)
         asked = given_settings(group_size, bits=bits)
-        source = ModelSource("generate", model, asked, exact, revision=revision, filename=filename)
-        answering.check_generates("generate", source)
-        prompter = Prompter(source.tokenizer(), source.config)
+        files = {"revision": revision, "filename": filename}
+        source = ModelSource("generate", model, asked, exact, **files)
+        language_model = answering.LanguageModelSource(source, settings, adapter)
+    planner = language_model.planner
     if prompt == "-":
-        prompt = terminal.read_all(prompter.most_characters)
-    if prompter.tokenizer.chat_template or system is not None:
-        tokens, _ = Conversation(prompter, system).prompt(prompt)
+        prompt = terminal.read_all(planner.prompter.most_characters)
+    options = Options(max_new_tokens, sampling, stop or (), format=schema)
+    if planner.has_template or (system, reasoning_effort) != (None, None):
+        plan, _ = Conversation(planner, system, reasoning_effort).plan(prompt, options)
     else:
-        tokens = prompter.text(prompt)
-    engine = Engine(answering.load_model(source, where, adapter), prompter.tokenizer)
-    request = Request(
-        tokens,
-        min(max_new_tokens, prompter.context - len(tokens)),
-        Sampling.for_model(engine.model.generation_config, **sampling),
-        stop or (),
-    )
-    answer = engine.run(request, write)
-    write("\n")
-    note(terminal.speeds(answer))
+        plan = planner.text(prompt, options)
+    engine = language_model.load(where)
+    generation = engine.prepare(plan)
+    terminal.show_plainly(engine.run(generation))
+    if generation.answer.finish == "length" and schema:  # it is not JSON
+        raise ValueError(f"generate: {terminal.cut_off(generation)}")
+    if generation.answer.finish == "length" and generation.reasoning_tokens:
+        note(terminal.cut_off(generation))
+    note(terminal.speeds(generation))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -20,6 +21,11 @@ def write(text: str, errors: str = "replace") -> None:
     """Prints to stdout at once. `errors` says what stands for a character that it cannot hold."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, errors).decode(encoding), end="", flush=True)
+
+
+def printable(text: str) -> str:
+    """Without the control characters, by which a model's text could command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
 def note(text: str) -> None:

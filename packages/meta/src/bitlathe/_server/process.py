@@ -7,20 +7,22 @@ import gc
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
-from bitlathe._server.worker import Worker, shutting_down
+from bitlathe._server import limits
+from bitlathe._server.connections import Connection
+from bitlathe._server.errors import shutting_down
+from bitlathe._server.jobs import Jobs
 
-_GRACE_SECONDS = 3
-"""After a signal, for the answers in flight. Container runtimes kill after ten."""
-_KEEP_ALIVE_SECONDS = 75
-"""Longer than clients keep an idle connection, or they may send on one just as it is closed."""
+_TICK_SECONDS = 0.25
+"""How often the deadlines are checked."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -46,17 +48,17 @@ def _unavailable(host: str, port: int, error: Exception) -> OSError:
     )
 
 
-def run(
-    app: FastAPI, worker: Worker, listener: socket.socket, ready: Callable[[str], None]
-) -> None:
+def run(app: ASGIApp, jobs: Jobs, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Serves until SIGTERM or SIGINT. `ready` gets the base URL once clients can connect."""
     config = uvicorn.Config(
         app,
+        http=Connection,
+        interface="asgi3",
         lifespan="off",
         ws="none",
-        log_level="warning",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS + 2,
+        log_level="error",
+        proxy_headers=False,
+        timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
     )
     host, port = listener.getsockname()[:2]
     try:
@@ -68,26 +70,47 @@ def run(
 
     def stop(*_: object) -> None:
         nonlocal deadline
-        deadline = time.monotonic() + (0 if worker.is_stopping else _GRACE_SECONDS)
-        worker.is_stopping = server.should_exit = True
+        deadline = time.monotonic() + (0 if jobs.is_stopping else limits.GRACE_SECONDS)
+        jobs.is_stopping = server.should_exit = True
 
     async def serve() -> None:
         serving = asyncio.create_task(server.serve([listener]))
         while not serving.done():
-            await asyncio.wait([serving], timeout=0.1)
-            if time.monotonic() >= deadline:
-                for job in worker.jobs:
+            await asyncio.wait([serving], timeout=_TICK_SECONDS)
+            now = time.monotonic()
+            for job in jobs.admitted:
+                job.tick(now)
+                if now >= deadline:
                     job.abort(shutting_down())
+            for connection in list(server.server_state.connections):
+                assert isinstance(connection, Connection)
+                connection.tick(now)
+                if now >= deadline + 1:  # it has had time to read that error
+                    connection.transport.abort()
         await serving
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+    _allow_files(2 * limits.CONNECTIONS + config.backlog)
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     with ThreadPoolExecutor(1, "bitlathe-http") as thread:
         http = thread.submit(asyncio.run, serve())
         try:
             ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            worker.run(lambda: not http.done())
+            jobs.worker.run(lambda: not http.done())
         finally:
             stop()
         http.result()
+    jobs.preparing.shutdown(cancel_futures=True)
+
+
+def _allow_files(count: int) -> None:
+    """Each connection is an open file, and some systems allow a process only 256 at first."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with suppress(ValueError, OSError):
+                wanted = count if hard < 0 else min(count, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
