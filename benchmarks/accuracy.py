@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bitlathe
 
@@ -40,12 +40,6 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
         result: torch.Tensor = model(tokens, use_cache=False).logits[0]
     return result
-
-
-def logits_by_steps(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    cache = DynamicCache(config=model.config)
-    with torch.no_grad():
-        return torch.cat([model(token[None], cache=cache).logits[0] for token in tokens.T])
 
 
 def layer_errors(default: Any, exact: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -89,10 +83,9 @@ def main() -> None:
         exact, default = (quantized(model, bits, args.group_size, it) for it in (True, False))
         truth, errors = logits(exact, tokens), layer_errors(default, exact, tokens)
         print(
-            f"{bits} bits: default from exact {mean_kl(truth, logits(default, tokens)):.6f} as a "
-            f"prompt and {mean_kl(truth, logits_by_steps(default, tokens)):.6f} token by token, "
+            f"{bits} bits: default from exact {mean_kl(truth, logits(default, tokens)):.6f}, "
             f"exact from float32 {mean_kl(unquantized, truth):.5f}\n"
-            f"  a layer's relative error in a prompt: median {errors.median():.1e}, worst "
+            f"  a layer's relative error: median {errors.median():.1e}, worst "
             f"{errors.max():.1e}, over 1e-2 in {(errors > 1e-2).sum()} of {len(errors)}"
         )
 

@@ -7,6 +7,7 @@ from bitlathe._backends.reference import ReferenceBackend
 from bitlathe_core.contract import LinearCall
 from bitlathe_core.format import WeightInfo
 from bitlathe_core.testing import Conformance
+from bitlathe_core.testing._weight_cases import LinearCase
 
 
 class TestReference(Conformance):
@@ -16,6 +17,12 @@ class TestReference(Conformance):
     @pytest.fixture
     def backend(self):
         return ReferenceBackend()
+
+    @classmethod
+    def cases(cls, full=False):
+        """It has one `linear` for every width and number of rows."""
+        cases = enumerate(super().cases(full))
+        return [case for i, case in cases if full or i % 5 == 1 or not isinstance(case, LinearCase)]
 
 
 class TestReferenceInHardConditions(Conformance):

@@ -1,5 +1,6 @@
 """The suite passes kernels that round as they may, and fails each kind of broken one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -129,6 +130,27 @@ def run_suite(suite, backend):
 def test_allowed_rounding_passes_the_suite_and_the_self_test(backend):
     run_suite(Linear(), backend)
     self_test(backend, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("cause", ["", "rows", "neighbours", "threads"])
+def test_a_promise_of_batch_invariance_is_checked(cause, pytestconfig):
+    class Promising(IntegerBackend):
+        batch_invariant = ("linear",)
+
+        def select(self, call):
+            def run(x, parts, bias):
+                out = x[:, :1].repeat(1, call.weight.n)
+                differs = {
+                    "rows": len(x) == 3,
+                    "neighbours": bool(x.isnan().any()),
+                    "threads": torch.get_num_threads() > 2,
+                }
+                return out * (1 + 2**-23) if differs.get(cause) else out
+
+            return Kernel("promising", run)
+
+    with pytest.raises(AssertionError, match="values differ") if cause else nullcontext():
+        Linear().test_batch_invariance(Promising(), pytestconfig)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

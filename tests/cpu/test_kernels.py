@@ -14,6 +14,7 @@ from weights.oracle import values
 import bitlathe
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, LinearCall
 from bitlathe_core.format import StoredWeight, WeightInfo
+from bitlathe_core.testing._invariance_cases import threads
 from bitlathe_cpu import _runtime
 from bitlathe_cpu._backend import CpuBackend
 from bitlathe_cpu._kernels import native_operator
@@ -27,7 +28,7 @@ def make(codes, bits, group=64):
     """A weight whose values are `codes - 2**(bits - 1)`, as parts, info and float64."""
     n, k = codes.shape
     info = WeightInfo(n, k, bits, group, torch.float16)
-    planes = (codes[..., None] >> np.arange(bits)) & 1
+    planes = (codes[..., None] >> np.arange(bits, dtype=np.uint8)) & 1
     packed = np.packbits(planes.reshape(n, -1).astype(np.uint8), axis=1, bitorder="little")
     scales = torch.ones(n, info.groups, dtype=torch.float16)
     stored = StoredWeight(torch.from_numpy(packed), scales, scales * -(2 ** (bits - 1)))
@@ -105,20 +106,48 @@ def test_huge_channels_do_not_drown_the_others(isa, rows):
 
 @each_isa
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("threads", [1, 64])
-def test_more_rows_than_the_scratch_holds_on_any_number_of_threads(isa, exact, threads):
+@pytest.mark.parametrize("count", [1, 64])
+def test_more_rows_than_the_scratch_holds_on_any_number_of_threads(isa, exact, count):
     rng = np.random.default_rng(0)
     parts, info, weight = make(rng.integers(0, 8, (35, 8192)), 3)
     x = rng.integers(-1, 2, (1001, 8192)).astype(np.float32)
-    plan = native_operator(isa, info, torch.float32).plan(exact, len(x), threads)
+    plan = native_operator(isa, info, torch.float32).plan(exact, len(x), count)
     assert plan["scratch_bytes"] < (x.nbytes if exact else x.size)
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with threads(count):
         got = multiply(isa, torch.from_numpy(x), parts, info, exact)
-    finally:
-        torch.set_num_threads(before)
     np.testing.assert_allclose(got, x @ weight.T, atol=1e-2)
+
+
+@each_isa
+@pytest.mark.parametrize("seed", range(8))
+def test_a_row_is_the_same_bits_among_any_rows_and_outputs_on_any_threads(isa, seed):
+    """The first seeds have more rows than the scratch holds, and as many outputs as a head."""
+    rng = np.random.default_rng(seed)
+    sizes = [(1500, 20, 8192), (1500, 20, 2048), (7, 32_010, 512)]
+    rows, n, k = sizes[seed] if seed < 3 else rng.integers([30, 17, 128], [400, 200, 3000])
+    bits, exact = seed + 1, seed in (1, 6)
+    codes = rng.integers(0, 2**bits, (n, k), dtype=np.uint8)
+    x = torch.from_numpy(rng.standard_t(3, (rows, k))).float()
+    with threads(2):
+        whole = multiply(isa, x, *make(codes, bits)[:2], exact)
+    for count in np.geomspace(1, rows, 8).astype(int):
+        chosen, outputs = rng.permutation(rows)[:count], rng.permutation(n)[: rng.integers(1, 99)]
+        with threads(int(rng.choice([1, 2, 5, 16, 64]))):
+            part = multiply(isa, x[chosen], *make(codes[outputs], bits)[:2], exact)
+        assert part.tobytes() == whole[np.ix_(chosen, outputs)].tobytes()
+
+
+@each_isa
+def test_a_row_with_too_many_outliers_keeps_its_largest(isa):
+    """The weights ignore the four largest, which would drown their spans."""
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(0, 16, (64, 1024)), rng.standard_normal((50, 1024), np.float32)
+    x[:, 9::64] = np.linspace(16, 32, 16)
+    huge = [0, 300, 700, 1023]
+    codes[:, huge], x[:, huge] = 8, 400
+    parts, info, weight = make(codes, 4)
+    got, expected = multiply(isa, torch.from_numpy(x), parts, info), x @ weight.T
+    assert np.linalg.norm(got - expected) <= 2e-2 * np.linalg.norm(expected)
 
 
 @each_isa
@@ -165,9 +194,21 @@ def test_plans_bound_scratch_and_feed_64_threads(isa, shape):
             plan = operator.plan(exact, rows, 64)
             assert plan["scratch_bytes"] <= 8 << 20
             assert plan["workers"] == 64
-            whole_tiles = rows * shape[0] // (32 * 32)  # the tile unit takes no less
+            whole_tiles = rows * shape[0] // (16 * 64)  # the tile unit takes no less
             uses_tiles = isa == "amx" and not exact
             assert plan["tasks"] >= (min(2 * 64, whole_tiles) if uses_tiles else 2 * 64)
+
+
+@each_isa
+@pytest.mark.parametrize("count", [16, 64])
+@pytest.mark.parametrize("shape", [(2048, 2048), (8192, 2048), (16384, 576), (4096, 14336)])
+def test_many_threads_get_four_claims_each_if_there_are_the_tasks(isa, shape, count):
+    operator = native_operator(isa, WeightInfo(*shape, 4, 64, torch.float16), torch.float32)
+    for rows in (1, 4, 16, 256):
+        plan = operator.plan(False, rows, count)
+        assert plan["workers"] == count
+        assert plan["tasks"] >= shape[0] // 64
+        assert plan["claims"] >= min(4 * count, plan["tasks"])
 
 
 def test_wrong_buffers_and_indices_never_reach_memory():

@@ -9,6 +9,7 @@ import torch
 
 from bitlathe_core.contract import Backend, Kernel
 from bitlathe_core.decoder import OPERATIONS
+from bitlathe_cpu._backend import CpuBackend
 from bitlathe_cpu._layout import native_encoding
 from bitlathe_cpu._words import Writer
 
@@ -29,6 +30,8 @@ class Remote(Backend):
     operations = ("linear", "embedding", "dequantize", "quantize", "decode")
     decode_operations = OPERATIONS
     priority = 0
+    format_additions = CpuBackend.format_additions
+    batch_invariant = CpuBackend.batch_invariant
 
     def __init__(self, process):
         self.process = process

@@ -46,7 +46,8 @@ class Arena {
   }
 
  private:
-  static constexpr int64_t kKeptBytes = 4 << 20;  // enough for a step, and too little for a prompt
+  // Enough for a batch's step, and too little for a long prompt.
+  static constexpr int64_t kKeptBytes = 32 << 20;
 
   struct alignas(kLineBytes) Line {
     std::byte bytes[kLineBytes];

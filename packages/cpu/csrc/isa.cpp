@@ -56,8 +56,8 @@ bool has_avx512() {
 }
 
 bool has_amx() {
-  constexpr unsigned kBfloat16 = 1 << 22, kTiles = 1 << 24;
-  if (!(has_avx512() && has(Leaf(7, 0).d, kBfloat16 | kTiles) && os_saves(0x60000))) return false;
+  constexpr unsigned kTiles = 1 << 24, kInt8 = 1 << 25;
+  if (!(has_avx512() && has(Leaf(7, 0).d, kTiles | kInt8) && os_saves(0x60000))) return false;
 #ifdef __linux__
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;

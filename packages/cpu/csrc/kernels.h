@@ -7,43 +7,31 @@ namespace bitlathe::cpu {
 
 // plan.h draws the tiles, bands and spans.
 constexpr int kMaxPanels = 4;  // of a tile
-constexpr int kMaxBandRows = 32;
+constexpr int kMaxBandRows = 16;
 constexpr int kTileBytes = 24 << 10;  // unpacked: it fits in L1, beside the activations
-constexpr int kMaxTileBytes = 36 << 10;
-constexpr int kTileGroups = 16;  // in format 2, whose factors are expanded a tile at a time
-
-// A panel's scales and offsets for one group, as format 1 holds them in float32.
-struct alignas(kLineBytes) GroupFactors {
-  float scales[kPanelOutputs], offsets[kPanelOutputs];
-};
 
 // The part of a weight that a kernel multiplies in one call.
 struct Tile {
-  const std::byte* codes[kMaxPanels];
-  const std::byte* factors[kMaxPanels];  // of the first input's group
-  Dtype factor_dtype;
-  const Table* table;  // or null
+  const std::byte* codes[kMaxPanels];    // from the first input on
+  const std::byte* factors[kMaxPanels];  // of the whole panel
   const Layout* layout;
-  Affine affine;  // for factors that have not been expanded
+  Affine affine;
+  FactorPlace place;   // of the first input's group
+  int64_t run_left;    // groups until the next run
+  int64_t group_left;  // inputs until the next group
   int64_t inputs;
-  int64_t group;
-  int64_t group_left;   // inputs until the next group
-  std::byte* unpacked;  // kMaxTileBytes
+  std::byte* unpacked;  // kTileBytes
 };
 
 // The rows that a kernel multiplies in one call.
 struct Band {
   const std::byte* spans;  // prepared activations, [span][row]
   int rows;
-  float* sums;  // [row][panel][output], which the kernel adds to, with room for a whole band
+  float* sums;  // [row][panel][output], which the kernel carries on, with room for a whole band
   // While it computes, a kernel prefetches the codes that come next: from `prefetch_at` bytes past
   // each of Tile::codes, `prefetch_lines` for each pass of its loop.
   int64_t prefetch_at;
   int prefetch_lines;
-  // Only for a method with several tiles abreast, which writes a row's first sums itself.
-  int64_t sums_stride;  // in floats
-  bool is_first;
-  const std::byte* next_spans;  // this tile's share of the activations to prefetch
 };
 
 // Floats of any dtype.
@@ -56,43 +44,29 @@ struct Values {
 struct Row {
   Values values;
   int64_t k;
-  float gain;            // a power of two to multiply them by
-  const uint32_t* keep;  // or null: for each padded input all ones, or zero to leave it out
+  float gain;   // a power of two to multiply them by
+  float limit;  // after the gain: what is larger is an outlier
 };
 
-// One way to multiply, for one width.
-struct Method {
-  using Multiply = void (*)(const Tile&, const Band&);
-  enum Precision { kFloat32, kTwoBytes, kOneByte };
-
-  Precision precision;  // of the prepared activations
-  int span;
-  int span_bytes;   // prepared, for one row
-  int loop_inputs;  // that one pass of a kernel's loop takes
-  int panels;
-  int band_rows;
-  int tile_inputs;        // that fit, unpacked
-  int tiles_abreast = 1;  // that are multiplied while the same activations are in cache
-  bool reads_table_bytes = false;
-  // Turns a row into `count` spans, `stride` bytes apart, padding it with zeros.
-  void (*prepare)(const Row&, std::byte* spans, int64_t count, int64_t stride);
-  // Fills Tile::unpacked, so that many bands share that work. Null if no kernel reads it.
-  void (*unpack)(const Tile&) = nullptr;
-  // By rows - 1. At least one of the two is set for each count up to band_rows.
-  Multiply from_codes[kMaxBandRows] = {};
-  Multiply from_unpacked[kMaxBandRows] = {};
-  // If set: for one row and a whole row of tiles in format 2, with no factors expanded first.
-  Multiply from_compact = nullptr;
-  // If set, a thread calls these before and after it uses the kernels.
-  void (*enter)() = nullptr;
-  void (*leave)() = nullptr;
+// An activation that is too large to be rounded with its neighbours.
+struct Outlier {
+  int64_t column;
+  FactorPlace place;  // of that column's group
+  float value;
 };
 
-// The few columns of the activations that are too large to be rounded with their neighbours.
+// What one look at a row finds.
+struct Survey {
+  float peak;     // the largest magnitude, which is not finite if any value is not
+  float limit;    // on the magnitudes that are rounded
+  int64_t count;  // of the outliers, which are those above the limit
+};
+
+// The outliers of some rows.
 struct Outliers {
-  int64_t count;
-  const int64_t* columns;
-  const float* values;  // [row][count]
+  const Outlier* lists;  // [row][stride]
+  const int64_t* counts;
+  int64_t stride;
 };
 
 // The sums of neighbouring outputs, for some rows.
@@ -100,6 +74,31 @@ struct Sums {
   float* values;
   int64_t stride;  // in floats
   int64_t rows;
+};
+
+// One way to multiply, for one width.
+//
+// A row's result must be the same bits from every kernel that may take it. So each of them carries
+// on one sum for each output, span after span, and spells out every fused multiply-add.
+struct Method {
+  using Multiply = void (*)(const Tile&, const Band&);
+
+  bool rounds;  // the activations, to integers
+  int span;
+  int span_bytes;   // prepared, for one row
+  int loop_inputs;  // that one pass of a kernel's loop takes
+  int panels;
+  int band_rows;
+  int tile_inputs;  // that fit, unpacked
+  // Turns a row into `count` spans, `stride` bytes apart, padding it with zeros.
+  void (*prepare)(const Row&, std::byte* spans, int64_t count, int64_t stride);
+  // Fills Tile::unpacked, so that many bands share that work. Null if no kernel reads it.
+  void (*unpack)(const Tile&) = nullptr;
+  // By rows - 1. At least one of the two is set for each count up to band_rows.
+  Multiply from_codes[kMaxBandRows] = {};
+  Multiply from_unpacked[kMaxBandRows] = {};
+  // If it rounds: adds what the spans left out. The tile starts at the first input.
+  void (*add_outliers)(const Tile&, const Outliers&, const Sums&) = nullptr;
 };
 
 // Where finished sums go: `sums / gain + bias` is written, or is added `factor` times.
@@ -203,32 +202,40 @@ struct Groups {
   Trim trims[kTrials];
 };
 
-// The methods of a matrix unit, which take over from some number of rows on.
-struct MatrixUnit {
-  int64_t least_rows;
-  bool takes_tables;
-  Method methods[8][3];
+// How a matrix unit multiplies the tiles that a rounded method has unpacked.
+struct UnitKernels {
+  Method::Multiply multiply = nullptr;  // for any band
+  // If set: rearranges an unpacked tile in place.
+  void (*arrange)(const Tile&) = nullptr;
+  // If set, a thread calls these before and after it uses the kernels.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
 };
 
-struct Kernels {
-  Method rounded[8][3];  // by bits - 1 and by the longest span allowed: 16, 32, 64
-  Method precise[8][3];  // the same for up to `precise_rows`, where memory is the limit
-  Method rounded_table[2][3], precise_table[2][3];  // for the bytes of a table, by bits - 3
-  Method exact[8];
-  int precise_rows;
-  const MatrixUnit* matrix_unit;  // or null
+// A matrix unit takes over from some number of rows on.
+struct MatrixUnit {
+  int64_t least_rows;
+  int band_rows;
+  UnitKernels by_span[3];  // 16, 32, 64
+};
 
-  // Of `count` groups from `first` on, in the panel whose factors start at `factors`.
-  void (*expand_factors)(const Layout&, const std::byte* factors, int64_t first, int64_t count,
-                         Affine, GroupFactors* out);
+// The kinds of code that are multiplied in integers: the widths, by bits - 1, and then these.
+enum Codes { kTableOf3Bits = 8, kTableOf4Bits, kNarrowTable, kKindsOfCodes };
+
+// Up to this many rows, memory is the limit.
+constexpr int kStreamingRows = 2;
+
+struct Kernels {
+  Method rounded[kKindsOfCodes][3];    // by the longest span allowed: 16, 32, 64
+  Method streaming[kKindsOfCodes][3];  // the same for up to kStreamingRows
+  Method exact[8];
+  const MatrixUnit* matrix_unit;  // or null
 
   // The largest magnitude, which is not finite if any value is not.
   float (*peak)(Values, int64_t count);
-  // Adds (value * factor)^2 to each score.
-  void (*add_squares)(Values, int64_t count, float factor, float* scores);
-  void (*gather)(const Row&, const int64_t* columns, int64_t count, float* out);
-  void (*add_outliers[8])(const Layout&, const std::byte* weight, int64_t panel, const Outliers&,
-                          const Sums&);
+  // Finds the columns and values of up to `most` outliers, each over `size` times the mean
+  // magnitude.
+  Survey (*survey)(Values, int64_t count, float size, int64_t most, Outlier* out);
   void (*multiply_dense)(const DensePanel&, const Sums&);
   void (*finish)(const Sums&, const Output&);
 

@@ -21,6 +21,22 @@ bool is_evenly_spaced(std::span<const float> table) {
   return true;
 }
 
+// Whether a table's entries are small multiples of one step, as FP4's are. If so, it stores them.
+bool store_narrow(std::span<const float> values, Table& table) {
+  const float peak = std::max(-std::ranges::min(values), std::ranges::max(values));
+  for (int top = 1; top < 16; ++top) {
+    const double step = peak / top;
+    const auto is_multiple = [&](float value) { return value == step * std::rint(value / step); };
+    if (!std::isnormal(peak / top) || !std::ranges::all_of(values, is_multiple)) continue;
+    table.of_bytes = {peak / top, -16 * (peak / top)};
+    for (int i = 0; i < kLineBytes; ++i) {
+      table.bytes[i] = static_cast<uint8_t>(std::rint(values[i % values.size()] / step) + 16);
+    }
+    return table.has_bytes = true;
+  }
+  return false;
+}
+
 // Rounds a table to the multiples of the step that suits it best.
 void round_to_bytes(std::span<const float> values, Table& table) {
   std::vector<float> sizes;
@@ -72,7 +88,8 @@ Layout::Layout(int64_t n, int64_t k, int bits, int64_t group_length, Dtype facto
   } else if (!values.empty()) {
     const auto made = std::make_shared<Table>();
     std::ranges::copy(values, made->floats);
-    if (bits == 3 || bits == 4) round_to_bytes(values, *made);
+    made->is_narrow = bits == 4 && store_narrow(values, *made);
+    if (!made->is_narrow && (bits == 3 || bits == 4)) round_to_bytes(values, *made);
     made->of_bytes.base += affine.base;
     table = (owned_table_ = made).get();
   }

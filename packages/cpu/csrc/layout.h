@@ -77,6 +77,7 @@ struct Table {
   float floats[256];
   Affine of_bytes;
   bool has_bytes;  // at 3 and 4 bits, if bytes come close enough to the floats
+  bool is_narrow;  // at 4 bits, if the bytes are below 32
 };
 
 // The sizes of one weight, and the meaning of its codes.
@@ -88,7 +89,7 @@ struct Layout {
   int64_t n, k;
   int bits;
   Dtype factor_dtype;
-  bool is_plain;  // format 1, whose factors the kernels read where they lie
+  bool is_plain;  // format 1
   bool has_offsets;
   Affine affine;
   const Table* table = nullptr;  // an evenly spaced one needs only `affine`
@@ -106,6 +107,17 @@ struct Layout {
  private:
   std::shared_ptr<const Table> owned_table_;
 };
+
+// Where a group's factors lie, in bytes from the first of their panel.
+struct FactorPlace {
+  int64_t shared_at, own_at;
+};
+
+BITLATHE_INLINE static FactorPlace place_of(const Layout& layout, int64_t group) {
+  const int64_t shared = layout.shared_factor_bytes, own = layout.group_factor_bytes;
+  const int64_t run = shared ? group / layout.run_groups : 0;
+  return {run * (shared + layout.run_groups * own), (run + 1) * shared + group * own};
+}
 
 // Where part of a step's codes lies: `width` bits from bit `shift` of each byte of a line.
 struct Piece {

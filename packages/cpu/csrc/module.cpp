@@ -83,15 +83,17 @@ void bind_operator(nb::module_& m) {
           NoGil())
       .def("plan", [](const Operator& op, bool exact, int64_t rows, int threads) {
         if (rows < 1 || threads < 1) throw std::invalid_argument("a plan needs rows and threads");
-        const Method& method = method_for(op.kernels, op.layout, exact, rows);
-        rows = std::min(rows, rows_at_once(op.layout, method, rows));
-        const Plan plan(op.layout, method, rows, threads);
+        rows = std::min(rows, rows_at_once({op.kernels, op.layout, exact, rows, threads}, rows));
+        const Plan plan(op.kernels, op.layout, exact, rows, threads);
+        const int64_t tasks = ceil_div(rows, plan.task_rows) * plan.tasks_across;
+        const int64_t cost = task_cost(op.layout, plan);
         nb::typed<nb::dict, nb::str, nb::any> facts;
-        const bool is_exact = method.precision == Method::kFloat32;
-        facts["kernel"] = is_exact ? "exact" : plan.unpacks ? "many-row" : "few-row";
+        facts["kernel"] = !plan.method->rounds ? "exact" : plan.unpacks ? "many-row" : "few-row";
         facts["workers"] = plan.workers;
-        facts["tasks"] = ceil_div(rows, plan.task_rows) * plan.tasks_across;
-        facts["scratch_bytes"] = rows * plan.row_bytes;
+        facts["tasks"] = tasks;
+        facts["claims"] =
+            std::min(tasks, ceil_div(tasks * cost, least_claim(tasks * cost, threads)));
+        facts["scratch_bytes"] = rows * scratch_bytes_of_row(plan);
         return facts;
       });
 }

@@ -12,67 +12,92 @@ namespace {
 
 // How far a lone band prefetches ahead of itself: about what memory delivers within its latency.
 constexpr int64_t kPrefetchBytes = 2 << 10;
-// Each claim starts with a wait for memory, so it should cover at least this much of a weight.
-constexpr int64_t kClaimBytes = 512 << 10;
 constexpr int64_t kDenseTaskRows = 48;
 
-// One product, as a list of tasks. Its `cost` is in bytes of weight, times the rows that use them.
+// Items of one cost, on a line that those of all products share end to end.
+struct Queue {
+  int64_t first = 0, count = 0, cost = 1;
+
+  int64_t end() const { return first + count * cost; }
+
+  // The items that start within [from, to).
+  std::pair<int64_t, int64_t> within(int64_t from, int64_t to) const {
+    if (to <= first || from >= end()) return {};
+    const auto item_at = [&](int64_t at) {
+      return ceil_div(std::clamp(at, first, end()) - first, cost);
+    };
+    return {item_at(from), item_at(to)};
+  }
+};
+
+// One product, as bands of rows to prepare and then tasks to run. It follows `previous`, if any.
 class Tasks {
  public:
-  Tasks(const Context& context, const Product& product, const Tasks* previous)
-      : kernels_(context.kernels), product_(product), first_(previous ? previous->end() : 0) {
+  Tasks(const Context& context, const Product& product, int threads, const Tasks* previous)
+      : kernels_(context.kernels), product_(product) {
+    if (previous) {
+      bands_.first = previous->bands_.end();
+      tasks_.first = previous->tasks_.end();
+      scratch_at_ = scratch_end_ = previous->scratch_end_;
+    }
     const Weight& weight = product.weight;
-    if (!weight.layout) {
+    if (weight.layout) {
+      plan_.emplace(kernels_, *weight.layout, context.exact, product.rows, threads);
+      task_rows_ = plan_->task_rows;
+      across_ = plan_->tasks_across;
+      tasks_.cost = task_cost(*weight.layout, *plan_);
+      plan_activations(previous);
+    } else {
       task_rows_ = even_part(product.rows, kDenseTaskRows, 1);
       across_ = ceil_div(weight.n, kPanelOutputs);
-      cost_ = kPanelOutputs * weight.k * size_of(weight.dtype) * task_rows_;
-      return;
+      tasks_.cost = kPanelOutputs * weight.k * size_of(weight.dtype) * task_rows_;
     }
-    method_ = &method_for(kernels_, *weight.layout, context.exact, product.rows);
-    plan_.emplace(*weight.layout, *method_, product.rows, context.team.size());
-    task_rows_ = plan_->task_rows;
-    across_ = plan_->tasks_across;
-    cost_ = method_->panels * weight.layout->panel_code_bytes * task_rows_;
-    activations_ = previous && prepares_like(*previous)
-                       ? previous->activations_
-                       : prepare(context, product, *method_, *plan_);
+    tasks_.count = ceil_div(product.rows, task_rows_) * across_;
   }
+  Tasks(const Tasks&) = delete;
 
-  // The tasks of all products lie end to end, each as long as its cost.
-  int64_t end() const { return first_ + ceil_div(product_.rows, task_rows_) * across_ * cost_; }
-  int64_t least_claim() const { return cost_ * abreast(); }
+  const Queue& bands() const { return bands_; }
+  const Queue& tasks() const { return tasks_; }
+  int64_t scratch_end() const { return scratch_end_; }
   int64_t sums_floats() const { return task_rows_ * sums_stride(); }
 
-  // Runs the tasks that start within [from, to).
+  void place_in(std::byte* scratch) {
+    if (activations_) activations_->place_at(scratch + scratch_at_);
+  }
+
+  void prepare(int64_t from, int64_t to) const {
+    for (auto [band, end] = bands_.within(from, to); band < end; ++band) {
+      activations_->prepare(kernels_, band);
+    }
+  }
+
   void run(int64_t from, int64_t to, float* sums) const {
-    const auto task_at = [&](int64_t at) {
-      return ceil_div(std::clamp(at, first_, end()) - first_, cost_);
-    };
-    if (to <= first_ || from >= end()) return;
-    if (method_ && method_->enter) method_->enter();
-    for (int64_t task = task_at(from), last = task_at(to); task < last;) {
+    auto [task, end] = tasks_.within(from, to);
+    if (task == end) return;
+    const UnitKernels* unit = plan_ ? plan_->unit : nullptr;
+    if (unit && unit->enter) unit->enter();
+    while (task < end) {
       const int64_t row = task / across_ * task_rows_, panel = task % across_ * panels();
-      const int64_t count = std::min(last - task, across_ - task % across_);
-      const auto run = !method_        ? &Tasks::run_dense
-                       : abreast() > 1 ? &Tasks::run_abreast
-                                       : &Tasks::run_apart;
-      (this->*run)(row, panel, count, sums);
+      const int64_t count = std::min(end - task, across_ - task % across_);
+      plan_ ? run_quantized(row, panel, count, sums) : run_dense(row, panel, count, sums);
       task += count;
     }
-    if (method_ && method_->leave) method_->leave();
+    if (unit && unit->leave) unit->leave();
   }
 
  private:
-  int panels() const { return method_ ? method_->panels : 1; }
-  int abreast() const { return method_ ? method_->tiles_abreast : 1; }
+  int panels() const { return plan_ ? plan_->method->panels : 1; }
+  int64_t sums_stride() const { return panels() * kPanelOutputs; }
 
-  // A wide row gets a spare line, or a column's sums would compete for a few sets of the cache.
-  int64_t sums_stride() const { return (abreast() * panels() + (abreast() > 1)) * kPanelOutputs; }
-
-  bool prepares_like(const Tasks& other) const {
-    return other.method_ && other.method_->prepare == method_->prepare &&
-           other.plan_->band_rows == plan_->band_rows && other.product_.x == product_.x &&
-           other.product_.rows == product_.rows && other.product_.weight.k == product_.weight.k;
+  void plan_activations(const Tasks* previous) {
+    activations_.emplace(product_, *plan_);
+    if (previous && previous->activations_ && previous->activations_->serves(*activations_)) {
+      scratch_at_ = previous->scratch_at_;
+      return;
+    }
+    scratch_end_ += activations_->bytes();
+    bands_.count = activations_->bands();
+    bands_.cost = activations_->band_values();
   }
 
   void run_dense(int64_t row, int64_t first_panel, int64_t count, float* values) const {
@@ -81,76 +106,49 @@ class Tasks {
     for (int64_t panel = first_panel; panel < first_panel + count; ++panel) {
       const int64_t at = panel * kPanelOutputs * weight.k * size_of(weight.dtype);
       kernels_.multiply_dense({.weight = {weight.data + at, weight.dtype},
-                               .outputs = outputs_of(panel, 1),
+                               .outputs = outputs_of(panel),
                                .k = weight.k,
                                .x = product_.x.floats(row),
                                .x_stride = product_.x.stride / int64_t{sizeof(float)}},
                               sums);
-      finish(row, panel, 1, sums);
+      finish(row, panel, sums);
     }
   }
 
   // The panels of a tile lie `count` apart, so that each walks straight on through memory from one
   // task to the next.
-  void run_apart(int64_t row, int64_t first_panel, int64_t count, float* values) const {
+  void run_quantized(int64_t row, int64_t first_panel, int64_t count, float* values) const {
     const Layout& layout = *product_.weight.layout;
+    const Method& method = *plan_->method;
     const int64_t rows = std::min(task_rows_, product_.rows - row);
-    Outliers outliers = activations_.outliers;
-    outliers.values += row * outliers.count;
+    alignas(kLineBytes) std::byte unpacked[kTileBytes];
 
     for (int64_t first = first_panel; first < first_panel + count; ++first) {
       std::fill_n(values, sums_floats(), 0.0f);
-      for (int64_t at = 0; at < layout.padded_k; at += plan_->tile_inputs) {
-        multiply_tile(row, rows, first, count, at, values);
+      const Tile start = first_tile(first, count, unpacked);
+      multiply_tile(start, row, rows, 0, values);
+      for (int64_t at = start.inputs; at < layout.padded_k; at += start.inputs) {
+        multiply_tile(tile_at(start, at), row, rows, at, values);
       }
-      for (int i = 0; i < panels() && first + i * count < layout.panels; ++i) {
-        const int64_t panel = first + i * count;
-        const Sums sums{values + i * kPanelOutputs, sums_stride(), rows};
-        if (outliers.count) {
-          kernels_.add_outliers[layout.bits - 1](layout, product_.weight.data, panel, outliers,
-                                                 sums);
-        }
-        finish(row, panel, 1, sums);
+      if (method.rounds) {
+        method.add_outliers(start, activations_->outliers(row), {values, sums_stride(), rows});
+      }
+      for (int i = 0; i < method.panels && first + i * count < layout.panels; ++i) {
+        finish(row, first + i * count, {values + i * kPanelOutputs, sums_stride(), rows});
       }
     }
   }
 
-  // Neighbouring tiles take the same activations in turn, and are written out as one stretch.
-  void run_abreast(int64_t row, int64_t first_panel, int64_t count, float* values) const {
-    const int64_t rows = std::min(task_rows_, product_.rows - row);
-    const int64_t end = first_panel + count * panels(),
-                  step = even_part(count, abreast(), 1) * panels();
-    for (int64_t first = first_panel; first < end; first += step) {
-      const int64_t width = std::min(step, end - first);
-      for (int64_t at = 0; at < product_.weight.layout->padded_k; at += plan_->tile_inputs) {
-        for (int64_t i = 0; i < width; i += panels()) {
-          multiply_tile(row, rows, first + i, 1, at, values + i * kPanelOutputs,
-                        next_spans_at(at, i / panels()));
-        }
-      }
-      finish(row, first, width, {values, sums_stride(), rows});
-    }
-  }
-
-  // Each of the tiles abreast prefetches its share of the activations that all of them take next.
-  int64_t next_spans_at(int64_t at, int64_t turn) const {
-    const int64_t k = product_.weight.layout->padded_k,
-                  inputs = std::min(plan_->tile_inputs, k - at);
-    return (at + inputs + turn * inputs / abreast()) % k / method_->span * method_->span_bytes;
-  }
-
-  void multiply_tile(int64_t first_row, int64_t rows, int64_t panel, int64_t panel_stride,
-                     int64_t at, float* sums, int64_t next_at = 0) const {
-    const Method& method = *method_;
+  void multiply_tile(const Tile& tile, int64_t first_row, int64_t rows, int64_t at,
+                     float* sums) const {
     const Plan& plan = *plan_;
-    alignas(kLineBytes) std::byte unpacked[kMaxTileBytes];
-    GroupFactors expanded[kMaxPanels][kTileGroups + 1];  // a tile may start within a group
-    const Tile tile = tile_at(panel, panel_stride, at, unpacked, expanded);
+    const Method& method = *plan.method;
     if (plan.unpacks) method.unpack(tile);
+    if (plan.unit && plan.unit->arrange) plan.unit->arrange(tile);
 
     // Bands that share a tile also share the fetching of the next one.
     const int64_t bands = ceil_div(rows, plan.band_rows);
-    const int loop_lines = method.loop_inputs / kBlockInputs * product_.weight.layout->bits;
+    const int loop_lines = method.loop_inputs / kBlockInputs * tile.layout->bits;
     const bool is_alone = bands == 1 && !plan.unpacks;
     const bool is_unaided = is_alone && method.panels == 4 && streams_unaided();
     const int band_lines = is_unaided ? 0 : static_cast<int>(ceil_div(loop_lines, bands));
@@ -158,104 +156,112 @@ class Tasks {
     const int64_t ahead =
         is_alone ? kPrefetchBytes / std::min(method.panels, 2) : loop_lines * bytes_per_line;
     const int64_t spans_at = at / method.span * method.span_bytes;
+    const std::byte* spans = activations_->spans(first_row);
     int line = 0;
     for (int64_t row = 0; row < rows; row += plan.band_rows, line += band_lines) {
       const int count = static_cast<int>(std::min(plan.band_rows, rows - row));
-      const auto from_unpacked = plan.unpacks ? method.from_unpacked[count - 1] : nullptr;
-      const std::byte* spans = activations_.spans + (first_row + row) * plan.row_bytes;
-      const Band band{
-          .spans = spans + spans_at * count,
-          .rows = count,
-          .sums = sums + row * sums_stride(),
-          .prefetch_at = ahead + line * bytes_per_line,
-          .prefetch_lines = std::min(band_lines, loop_lines - line),
-          .sums_stride = sums_stride(),
-          .is_first = at == 0,
-          .next_spans = spans + next_at * count,
-      };
-      const bool is_compact = !plan.expands && !tile.layout->is_plain;
-      const auto from_codes = is_compact ? method.from_compact : method.from_codes[count - 1];
-      (from_unpacked ? from_unpacked : from_codes)(tile, band);
+      plan.kernel_for(count)(tile, {.spans = spans + row * plan.row_bytes + spans_at * count,
+                                    .rows = count,
+                                    .sums = sums + row * sums_stride(),
+                                    .prefetch_at = ahead + line * bytes_per_line,
+                                    .prefetch_lines = std::min(band_lines, loop_lines - line)});
     }
   }
 
-  Tile tile_at(int64_t first_panel, int64_t panel_stride, int64_t at, std::byte* unpacked,
-               GroupFactors (*expanded)[kTileGroups + 1]) const {
+  Tile first_tile(int64_t first_panel, int64_t panel_stride, std::byte* unpacked) const {
     const Layout& layout = *product_.weight.layout;
+    const bool reads_bytes = layout.table && plan_->method->rounds;
     Tile tile{.codes = {},
               .factors = {},
-              .factor_dtype = plan_->expands ? Dtype::float32 : layout.factor_dtype,
-              .table = layout.table,
               .layout = &layout,
-              .affine = method_->reads_table_bytes ? layout.table->of_bytes : layout.affine,
-              .inputs = std::min(plan_->tile_inputs, layout.padded_k - at),
-              .group = layout.group,
-              .group_left = layout.group - at % layout.group,
+              .affine = reads_bytes ? layout.table->of_bytes : layout.affine,
+              .place = place_of(layout, 0),
+              .run_left = layout.run_groups,
+              .group_left = layout.group,
+              .inputs = plan_->tile_inputs,
               .unpacked = unpacked};
-    const int64_t group = at / layout.group, end = ceil_div(at + tile.inputs, layout.group);
-    for (int i = 0; i < method_->panels; ++i) {
+    for (int i = 0; i < panels(); ++i) {
       // Past the end, the last panel stands in, and its sums are dropped.
       const int64_t panel = std::min(first_panel + i * panel_stride, layout.panels - 1);
-      tile.codes[i] = product_.weight.data + panel * layout.panel_code_bytes +
-                      at / kBlockInputs * layout.bits * kLineBytes;
-      const std::byte* factors =
+      tile.codes[i] = product_.weight.data + panel * layout.panel_code_bytes;
+      tile.factors[i] =
           product_.weight.data + layout.factors_at + panel * layout.panel_factor_bytes;
-      if (!plan_->expands) {
-        tile.factors[i] = factors + group * layout.group_factor_bytes;
-      } else {
-        kernels_.expand_factors(layout, factors, group, end - group, tile.affine, expanded[i]);
-        tile.factors[i] = reinterpret_cast<const std::byte*>(expanded[i]);
-      }
     }
     return tile;
   }
 
-  int outputs_of(int64_t panel, int64_t count) const {
-    const int64_t left = product_.weight.n - panel * kPanelOutputs;
-    return static_cast<int>(std::min<int64_t>(count * kPanelOutputs, left));
+  // The tile of the same panels that starts at input `at`.
+  Tile tile_at(Tile tile, int64_t at) const {
+    const Layout& layout = *tile.layout;
+    const int64_t group = at / layout.group;
+    for (int i = 0; i < panels(); ++i)
+      tile.codes[i] += at / kBlockInputs * layout.bits * kLineBytes;
+    tile.place = place_of(layout, group);
+    tile.run_left -= group % layout.run_groups;
+    tile.group_left -= at % layout.group;
+    tile.inputs = std::min(tile.inputs, layout.padded_k - at);
+    return tile;
   }
 
-  void finish(int64_t row, int64_t panel, int64_t count, const Sums& sums) const {
+  int outputs_of(int64_t panel) const {
+    const int64_t left = product_.weight.n - panel * kPanelOutputs;
+    return static_cast<int>(std::min<int64_t>(kPanelOutputs, left));
+  }
+
+  void finish(int64_t row, int64_t panel, const Sums& sums) const {
     const int64_t output = panel * kPanelOutputs;
     Values bias = product_.bias;
     if (bias.data) bias.data += output * size_of(bias.dtype);
-    kernels_.finish(sums, {.gains = activations_.gains ? activations_.gains + row : nullptr,
+    kernels_.finish(sums, {.gains = activations_ ? activations_->gains(row) : nullptr,
                            .bias = bias,
                            .out = product_.out.row(row) + output * size_of(product_.out.dtype),
                            .stride = product_.out.stride,
                            .dtype = product_.out.dtype,
-                           .outputs = outputs_of(panel, count),
+                           .outputs = outputs_of(panel),
                            .adds = product_.adds,
                            .factor = product_.factor});
   }
 
   const Kernels& kernels_;
   const Product& product_;
-  const Method* method_ = nullptr;  // unless the weight is quantized
-  std::optional<Plan> plan_;
-  Activations activations_{};
-  int64_t first_, cost_, task_rows_, across_;
+  std::optional<Plan> plan_;  // if the weight is quantized
+  std::optional<Activations> activations_;
+  Queue bands_, tasks_;
+  int64_t scratch_at_ = 0, scratch_end_ = 0, task_rows_, across_;
 };
+
+double multiply_adds_of(const Product& product) {
+  return static_cast<double>(product.weight.n * product.weight.k) * product.rows;
+}
 
 }  // namespace
 
 void multiply(const Context& context, std::span<const Product> products) {
   if (products.empty()) return;
   const Arena::Scope scope(context.arena);
+  Team& team = context.team;
+  double all = 0;
+  for (const Product& product : products) all += multiply_adds_of(product);
+
   const std::span lists(context.arena.take<Tasks>(products.size()), products.size());
-  int64_t sums_floats = 0, least = kClaimBytes;
+  int64_t sums_floats = 0;
   for (size_t i = 0; i < lists.size(); ++i) {
-    new (&lists[i]) Tasks(context, products[i], i ? &lists[i - 1] : nullptr);
+    // Each is cut up for its share of the threads, so one expert among many stays whole.
+    const auto threads = static_cast<int>(team.size() * multiply_adds_of(products[i]) / all + 0.5);
+    new (&lists[i]) Tasks(context, products[i], std::max(threads, 1), i ? &lists[i - 1] : nullptr);
     sums_floats = std::max(sums_floats, lists[i].sums_floats());
-    least = std::max(least, lists[i].least_claim());
   }
   sums_floats += 2 * kLineBytes / sizeof(float);  // processors fetch lines in pairs
-  float* sums = context.arena.take<float>(context.team.size() * sums_floats);
+  float* sums = context.arena.take<float>(team.size() * sums_floats);
+  auto* scratch = context.arena.take<std::byte>(lists.back().scratch_end());
+  for (Tasks& tasks : lists) tasks.place_in(scratch);
 
-  const int64_t cost = lists.back().end(), members = context.team.size();
-  // Claims of one size, so that a small product ends on every thread at once.
-  least = ceil_div(cost, members * ceil_div(cost, members * least));
-  context.team.share(cost, least, [&](int64_t begin, int64_t end, int member) {
+  const int64_t least_values = std::max(kThreadValues, lists[0].bands().cost);
+  team.share(lists.back().bands().end(), least_values, [&](int64_t begin, int64_t end, int) {
+    for (const Tasks& tasks : lists) tasks.prepare(begin, end);
+  });
+  const int64_t cost = lists.back().tasks().end();
+  team.share(cost, least_claim(cost, team.size()), [&](int64_t begin, int64_t end, int member) {
     for (const Tasks& tasks : lists) tasks.run(begin, end, sums + member * sums_floats);
   });
 }
@@ -263,23 +269,22 @@ void multiply(const Context& context, std::span<const Product> products) {
 void linear(const Operator& op, bool exact, const LinearArguments& arguments) {
   if (arguments.rows < 1) return;
   const Layout& layout = op.layout;
-  const Method& method = method_for(op.kernels, layout, exact, arguments.rows);
-  const int64_t at_once = rows_at_once(layout, method, arguments.rows);
+  const Plan plan(op.kernels, layout, exact, arguments.rows, op.threads.count());
+  const int64_t at_once = rows_at_once(plan, arguments.rows);
   const Matrix x{const_cast<std::byte*>(arguments.x), layout.k * size_of(op.dtype), op.dtype};
   const Matrix out{arguments.out, layout.n * size_of(op.dtype), op.dtype};
   Arena& arena = Arena::of_this_thread();
   const Arena::Scope scope(arena);
-  op.threads.lead(
-      Plan(layout, method, arguments.rows, op.threads.count()).workers, [&](Team& team) {
-        for (int64_t row = 0; row < arguments.rows; row += at_once) {
-          const Product product{.weight = {arguments.weight, &layout, layout.n, layout.k},
-                                .x = x.from_row(row),
-                                .rows = std::min(at_once, arguments.rows - row),
-                                .bias = {arguments.bias, op.dtype},
-                                .out = out.from_row(row)};
-          multiply({op.kernels, team, arena, exact}, {&product, 1});
-        }
-      });
+  op.threads.lead(plan.workers, [&](Team& team) {
+    for (int64_t row = 0; row < arguments.rows; row += at_once) {
+      const Product product{.weight = {arguments.weight, &layout, layout.n, layout.k},
+                            .x = x.from_row(row),
+                            .rows = std::min(at_once, arguments.rows - row),
+                            .bias = {arguments.bias, op.dtype},
+                            .out = out.from_row(row)};
+      multiply({op.kernels, team, arena, exact}, {&product, 1});
+    }
+  });
 }
 
 }  // namespace bitlathe::cpu

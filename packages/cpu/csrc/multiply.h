@@ -58,6 +58,7 @@ struct Product {
   float factor = 1;
 };
 
+// A row's result is the same bits whatever other rows and products there are, on any team.
 // Neighbours with the same x round it once, if their kernels agree. No two may share an output.
 void multiply(const Context& context, std::span<const Product> products);
 

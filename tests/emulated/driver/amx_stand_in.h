@@ -16,7 +16,6 @@ struct Config {
 };
 
 typedef uint32_t Line __attribute__((vector_size(64)));
-typedef float FloatLine __attribute__((vector_size(64)));
 
 static thread_local Config config;
 static thread_local Line tiles[8][16];
@@ -63,47 +62,33 @@ static void store(int tile, void* to, int64_t stride) {
   }
 }
 
-// Each 32 bits of a and b are two bfloat16 values. Subnormal inputs and results count as zero.
-[[gnu::noinline, gnu::optimize("O2"), gnu::no_sanitize("address", "undefined")]] static void
-dpbf16ps(int sums, int a, int b) {
+static void check_shapes(int sums, int a, int b) {
   if (sums == a || sums == b || a == b || lines_of(sums) != lines_of(a) ||
       config.line_bytes[a] != 4 * lines_of(b) || config.line_bytes[sums] != config.line_bytes[b]) {
     std::abort();
   }
-  constexpr unsigned kFlushSubnormals = 0x8040;
-  const unsigned saved = __builtin_ia32_stmxcsr();
-  __builtin_ia32_ldmxcsr(saved | kFlushSubnormals);
-  for (int m = 0; m < config.lines[sums]; ++m) {
-    FloatLine even = {}, odd = {};
-    for (int k = 0; k < config.lines[b]; ++k) {
-      const Line x = Line{} + tiles[a][m][k], w = tiles[b][k];
-      even += FloatLine(x << 16) * FloatLine(w << 16);
-      odd += FloatLine(x & 0xffff0000) * FloatLine(w & 0xffff0000);
-    }
-    tiles[sums][m] = Line(FloatLine(tiles[sums][m]) + (even + odd));
-  }
-  __builtin_ia32_ldmxcsr(saved);
 }
 
-[[gnu::noinline, gnu::optimize("O2"), gnu::no_sanitize("address", "undefined")]] static __m512i
-mask_shuffle_epi8(__m512i kept, uint64_t mask, __m512i a, __m512i b) {
-  __v64qu result = __v64qu(shuffle_epi8(a, b));
-  for (int i = 0; i < 64; ++i) result[i] = mask >> i & 1 ? result[i] : __v64qu(kept)[i];
-  return __m512i(result);
+// Signed bytes of a, and unsigned bytes of b.
+[[gnu::noinline, gnu::optimize("O2"), gnu::no_sanitize("address", "undefined")]] static void dpbsud(
+    int sums, int a, int b) {
+  check_shapes(sums, a, b);
+  for (int m = 0; m < config.lines[sums]; ++m) {
+    for (int k = 0; k < config.lines[b]; ++k) {
+      tiles[sums][m] = dpbusd(tiles[sums][m], tiles[b][k], Line{} + tiles[a][m][k]);
+    }
+  }
 }
 
 }  // namespace stand_in
 
 #undef _tile_zero
 #undef _tile_loadd
-#undef _tile_stream_loadd
 #undef _tile_stored
-#undef _tile_dpbf16ps
-#define _mm512_mask_shuffle_epi8 stand_in::mask_shuffle_epi8
+#undef _tile_dpbsud
 #define _tile_loadconfig stand_in::load_config
 #define _tile_release stand_in::release
 #define _tile_zero stand_in::zero
 #define _tile_loadd stand_in::load
-#define _tile_stream_loadd stand_in::load
 #define _tile_stored stand_in::store
-#define _tile_dpbf16ps stand_in::dpbf16ps
+#define _tile_dpbsud stand_in::dpbsud

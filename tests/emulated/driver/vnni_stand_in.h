@@ -21,6 +21,12 @@ dpbusd(Vector sums, Vector a, Vector b) {
   return Vector(result);
 }
 
+[[maybe_unused, gnu::noinline, gnu::optimize("O2"), gnu::no_sanitize("address", "undefined")]]
+static __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 static inline __m512 cvtph_ps(unsigned mask, __m256i halves) {
   __m512 result;
   for (int i = 0; i < 16; ++i) result[i] = mask >> i & 1 ? _cvtsh_ss(__v16hu(halves)[i]) : 0;
@@ -57,13 +63,21 @@ static inline __m512i cvtepi8_epi32(unsigned mask, __m128i bytes) {
   return __m512i(result);
 }
 
+static inline __m512i cvtepu16_epi32(unsigned mask, __m256i halves) {
+  __v16si result;
+  for (int i = 0; i < 16; ++i) result[i] = mask >> i & 1 ? __v16hu(halves)[i] : 0;
+  return __m512i(result);
+}
+
 }  // namespace stand_in
 
 #undef _mm512_maskz_cvtps_ph
 #define _mm256_dpbusd_avx_epi32 stand_in::dpbusd
 #define _mm512_dpbusd_epi32 stand_in::dpbusd
+#define _mm512_fmadd_ps stand_in::fmadd_ps
 #define _mm512_maskz_cvtph_ps stand_in::cvtph_ps
 #define _mm512_maskz_cvtps_ph(mask, values, rounding) stand_in::cvtps_ph<rounding>(mask, values)
 #define _mm512_shuffle_epi8 stand_in::shuffle_epi8
 #define _mm512_maskz_permutexvar_ps stand_in::permutexvar_ps
 #define _mm512_maskz_cvtepi8_epi32 stand_in::cvtepi8_epi32
+#define _mm512_maskz_cvtepu16_epi32 stand_in::cvtepu16_epi32

@@ -1,116 +1,97 @@
 // AMX, for many rows: Sapphire Rapids and later. The other kernels are those of AVX-512.
 //
-// Both sides are rounded to bfloat16. A band is 32 rows and a tile two panels.
-#include "amx.h"
-
-#include "../kernels/tile.h"
+// The tile unit finds a span's integer dot products, for 16 rows and four panels. Vectors scale and
+// add them, as they do their own, so the results are AVX-512's to the bit.
+#include "../kernels/rounded.h"
+#include "avx512.h"
 
 namespace bitlathe::cpu {
 namespace {
 
-struct Amx : TileUnit {
-  static constexpr int kPanels = 2, kAbreast = 16;
+constexpr int kLines = 16;  // of a tile register
 
-  [[gnu::flatten]] static void prepare(const Row& row, std::byte* spans, int64_t count,
-                                       int64_t stride) {
-    for (int64_t i = 0; i < count; ++i) {
-      float values[kBlockInputs];
-      read_span<Amx, kBlockInputs>(row, i, values);
-      write_values<Amx, kBlockInputs>(values, kBlockInputs, Dtype::bfloat16, spans + i * stride);
+// GCC 12's intrinsics do not declare the memory that they read and write.
+BITLATHE_INLINE void fence(const void* memory) { asm volatile("" ::"r"(memory) : "memory"); }
+
+// Registers 0 to 3 hold dot products, 4 a span of each row, and 5 and 6 a panel's codes in turn.
+template <int Span>
+struct Amx {
+  using Base = Rounded<Avx512, 1, Span>;  // unpacked, all widths are alike
+  using RoundedSpan = typename Base::RoundedSpan;
+  using Unpacked = typename Base::Unpacked;
+  static constexpr int kPanels = 4;
+  static_assert(Avx512::kPanels == kPanels);
+  using Dots = Avx512::Ints[kLines][kPanels];
+
+  // Every call configures the registers, since torch sets them up in other ways.
+  static void enter() {
+    struct alignas(kLineBytes) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t line_bytes[16] = {};
+      uint8_t lines[16] = {};
+    } config;
+    for (int i = 0; i < 7; ++i) {
+      config.line_bytes[i] = i == 4 ? Span : kLineBytes;
+      config.lines[i] = i <= 4 ? kLines : Span / kStepInputs;
     }
+    fence(&config);
+    _tile_loadconfig(&config);
   }
 
-  // The levels of one of a step's inputs. Up to 4 bits, `levels` has them all.
-  template <int Bits>
-  BITLATHE_INLINE static Floats level_of(Words codes, int input, const float* levels,
-                                         const Table* table) {
-    if constexpr (Bits <= 4) return look_up(levels, Ints(codes >> 8 * input));
-    const Words lanes{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
-    const auto bytes = __m512i(lanes + (0x80808000 + input));
-    return levels_of<Amx, Bits>(table, Ints(_mm512_shuffle_epi8(__m512i(codes), bytes)));
+  static void leave() { _tile_release(); }
+
+  // Past the band's last row it multiplies whatever follows, into dots that nothing reads.
+  BITLATHE_INLINE static void find_dots(const RoundedSpan* x, const Unpacked& span, Dots& dots) {
+    fence(dots);
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+    _tile_loadd(4, x->values, sizeof *x);
+    _tile_loadd(5, &span.codes[0][0], sizeof span.codes[0]);
+    _tile_dpbsud(0, 4, 5);
+    _tile_loadd(6, &span.codes[0][1], sizeof span.codes[0]);
+    _tile_dpbsud(1, 4, 6);
+    _tile_loadd(5, &span.codes[0][2], sizeof span.codes[0]);
+    _tile_dpbsud(2, 4, 5);
+    _tile_loadd(6, &span.codes[0][3], sizeof span.codes[0]);
+    _tile_dpbsud(3, 4, 6);
+    _tile_stored(0, &dots[0][0], sizeof dots[0]);
+    _tile_stored(1, &dots[0][1], sizeof dots[0]);
+    _tile_stored(2, &dots[0][2], sizeof dots[0]);
+    _tile_stored(3, &dots[0][3], sizeof dots[0]);
+    fence(dots);
   }
 
-  // To [block][panel][pair of inputs][output][2].
-  template <int Bits>
-  [[gnu::flatten]] static void unpack(const Tile& tile) {
-    constexpr int kGroupSteps = 16 / kStepInputs;  // the shortest group's
-    const Tile local = tile;
-    float levels[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    if (local.table) __builtin_memcpy(levels, local.table->floats, sizeof levels);
-    TileReader<Amx, Bits> reader(local);
-    auto* out = reinterpret_cast<Words(*)[kLines]>(tile.unpacked);
-    for (int64_t done = 0; done < local.inputs; done += kBlockInputs, out += kPanels) {
-      unroll<kBlockSteps / kGroupSteps>([&](auto half) {
-        BITLATHE_FOR(panel, kPanels) {
-          const Factors<Amx> factors = reader.factors(panel);
-          unroll<kGroupSteps>([&](auto i) {
-            constexpr int kStep = half * kGroupSteps + i;
-            const Words codes = reader.template codes<kStep>(panel);
-            const auto value = [&](int input) {  // rounded, in the upper half of each lane
-              const Floats level = level_of<Bits>(codes, input, levels, local.table);
-              return Words(factors.scale * level + factors.offset) + 0x8000;
-            };
-            out[panel][2 * kStep] = pair(value(0), value(1));
-            out[panel][2 * kStep + 1] = pair(value(2), value(3));
-          });
-        }
-        reader.pass_factors(kGroupSteps * kStepInputs);
-      });
-      reader.pass_codes(kBlockInputs);
-    }
-  }
-
-  // Past the band's last row it multiplies whatever follows, into sums that nothing reads.
+  // The tile unit works one span ahead of the vectors.
   [[gnu::flatten]] static void multiply(const Tile& tile, const Band& band) {
-    const std::byte *x = band.spans, *next_x = band.next_spans, *weights = tile.unpacked;
-    const int rows = band.rows;
-    Prefetcher<Amx> prefetcher(tile, band);
-    band.is_first ? zero_sums() : load_sums(band.sums, band.sums_stride);
-    for (int64_t left = tile.inputs; left > 0; left -= kBlockInputs) {
-      _tile_stream_loadd(4, x, kLineBytes);
-      _tile_loadd(6, weights, kLineBytes);
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_loadd(7, weights + kRegisterBytes, kLineBytes);
-      _tile_dpbf16ps(1, 4, 7);
-      if (rows > kLines) {
-        _tile_stream_loadd(5, x + kRegisterBytes, kLineBytes);
-        _tile_dpbf16ps(2, 5, 6);
-        _tile_dpbf16ps(3, 5, 7);
-      }
+    Prefetcher<Avx512> prefetcher(tile, band);
+    const auto* x = reinterpret_cast<const RoundedSpan*>(band.spans);
+    const auto* span = reinterpret_cast<const Unpacked*>(tile.unpacked);
+    const auto sums = sums_of<Avx512>(band);
+    const int64_t rows = band.rows, count = tile.inputs / Span;
+    Dots dots[2];
+    find_dots(x, *span, dots[0]);
+    for (int64_t i = 0; i < count; ++i, ++span, x += rows) {
+      if (i + 1 < count) find_dots(x + rows, span[1], dots[(i + 1) % 2]);
       prefetcher.pass();
-      for (int i = 0; i < kSide / kAbreast; ++i, next_x += kLineBytes)
-        _mm_prefetch(next_x, _MM_HINT_T1);
-      x += rows * kLineBytes;
-      weights += kPanels * kRegisterBytes;
+      Factors<Avx512> w[kPanels];
+      BITLATHE_FOR(p, kPanels) w[p] = span->factors[p];
+      for (int r = 0; r < rows; ++r) {
+        BITLATHE_FOR(p, kPanels) {
+          sums[r][p] = Base::add_span(sums[r][p], dots[i % 2][r][p], x[r], w[p], 0);
+        }
+      }
     }
-    store_sums(band.sums, band.sums_stride);
   }
 
-  // The sizes are the fastest of those tried on Emerald Rapids.
-  static constexpr MatrixUnit unit() {
-    MatrixUnit unit{.least_rows = 64, .takes_tables = true, .methods = {}};
-    unroll<8>([&](auto i) {
-      Method method{.precision = Method::kTwoBytes,
-                    .span = kBlockInputs,
-                    .span_bytes = kLineBytes,
-                    .loop_inputs = kBlockInputs,
-                    .panels = kPanels,
-                    .band_rows = kSide,
-                    .tile_inputs = kMaxTileBytes / (kPanels * kRegisterBytes) * kBlockInputs,
-                    .tiles_abreast = kAbreast,
-                    .prepare = prepare,
-                    .unpack = unpack<i + 1>,
-                    .enter = enter,
-                    .leave = leave};
-      for (auto& kernel : method.from_unpacked) kernel = multiply;
-      for (Method& for_span : unit.methods[i]) for_span = method;
-    });
-    return unit;
-  }
+  static constexpr UnitKernels kKernels{.multiply = multiply, .enter = enter, .leave = leave};
 };
 
 }  // namespace
 
-extern constinit const MatrixUnit kAmx = Amx::unit();
+// With spans of 16, scaling is half of the work, and AVX-512 keeps all of it.
+extern constinit const MatrixUnit kAmx{
+    .least_rows = 64, .band_rows = kLines, .by_span = {{}, Amx<32>::kKernels, Amx<64>::kKernels}};
 
 }  // namespace bitlathe::cpu

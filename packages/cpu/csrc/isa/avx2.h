@@ -23,6 +23,8 @@ struct Avx2 : Vectors<8> {
     return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
   }
 
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
   static Words shuffle(Words table, Words codes) {
     return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
   }
@@ -36,6 +38,8 @@ struct Avx2 : Vectors<8> {
   static Ints from_int8(const std::byte* from) {
     return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
   }
+
+  static Words from_uint16(Halves halves) { return Words(_mm256_cvtepu16_epi32(__m128i(halves))); }
 
   static Floats from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 

@@ -7,19 +7,18 @@
 namespace bitlathe::cpu {
 namespace {
 
-template <int Bits, int Span>
-struct I8mm : Rounded<Neon, Bits, Span> {
-  using Base = Rounded<Neon, Bits, Span>;
+template <int Span>
+struct I8mm : Rounded<Neon, 1, Span> {  // unpacked, all widths are alike
+  using Base = Rounded<Neon, 1, Span>;
   using Base::kVectors;
-  using typename Base::Floats;
+  using typename Base::Ints;
   using typename Base::RoundedSpan;
   using typename Base::Unpacked;
 
   static constexpr int kRows = 4, kSteps = Span / kStepInputs;
 
   // Of each vector's two steps, the first then has its outputs 0 and 1, and the second 2 and 3.
-  [[gnu::flatten]] static void unpack(const Tile& tile) {
-    Base::unpack(tile);
+  [[gnu::flatten]] static void arrange(const Tile& tile) {
     auto* span = reinterpret_cast<Unpacked*>(tile.unpacked);
     for (int64_t done = 0; done < tile.inputs; done += Span, ++span) {
       for (int step = 0; step < kSteps; step += 2) {
@@ -35,7 +34,7 @@ struct I8mm : Rounded<Neon, Bits, Span> {
   [[gnu::flatten]] static void multiply(const Tile& tile, const Band& band) {
     Prefetcher<Neon> prefetcher(tile, band);
     const auto* span = reinterpret_cast<const Unpacked*>(tile.unpacked);
-    auto* sums = reinterpret_cast<Floats(*)[kVectors]>(band.sums);
+    const auto sums = sums_of<Neon>(band);
     const auto* spans = reinterpret_cast<const RoundedSpan*>(band.spans);
     for (int64_t done = 0; done < tile.inputs; done += Span, ++span, spans += band.rows) {
       if (done % Base::kLoopInputs == 0) prefetcher.pass();
@@ -59,26 +58,18 @@ struct I8mm : Rounded<Neon, Bits, Span> {
         BITLATHE_FOR(v, kVectors) {
           const auto low = int64x2_t(dots[r / 2][v][0]), high = int64x2_t(dots[r / 2][v][1]);
           const auto dot = int32x4_t(r % 2 ? vzip2q_s64(low, high) : vzip1q_s64(low, high));
-          sums[r][v] += span->scales[v] * (Floats(vcvtq_f32_s32(dot)) * x[r]->scale) +
-                        span->offsets[v] * x[r]->sum;
+          sums[r][v] = Base::add_span(sums[r][v], Ints(dot), *x[r], span->factors[0], v);
         }
       }
     }
-  }
-
-  static constexpr Method method() {
-    Method method = Base::template outline<1>(kRows);
-    method.unpack = unpack;
-    for (int i = 0; i < kRows; ++i) method.from_unpacked[i] = multiply;
-    return method;
   }
 };
 
 constexpr MatrixUnit unit() {
   // From 15 rows on, NEON's kernels unpack too.
-  MatrixUnit unit{.least_rows = 15, .takes_tables = false, .methods = {}};
-  unroll<8>([&](auto i) {
-    unroll<3>([&](auto j) { unit.methods[i][j] = I8mm<i + 1, 16 << j>::method(); });
+  MatrixUnit unit{.least_rows = 15, .band_rows = I8mm<16>::kRows, .by_span = {}};
+  unroll<3>([&](auto j) {
+    unit.by_span[j] = {.multiply = I8mm<16 << j>::multiply, .arrange = I8mm<16 << j>::arrange};
   });
   return unit;
 }

@@ -19,6 +19,10 @@ struct Neon : Vectors<4> {
     return Ints(vdotq_laneq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(values), 0));
   }
 
+  static Floats multiply_add(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+  }
+
   static Words shuffle(Words table, Words codes) {
     return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
   }

@@ -21,6 +21,9 @@ struct Portable : Vectors<4> {
 
   static Ints widen(Ints sums) { return (Ints(Words(sums) << 16) >> 16) + (sums >> 16); }
 
+  // Never fused: this file is compiled with -ffp-contract=off.
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
   [[gnu::noinline]] static Words shuffle(Words table, Words codes) {
     typedef uint8_t Bytes __attribute__((vector_size(16)));
     Bytes entries{};

@@ -13,10 +13,10 @@ template <class Isa, int Bits>
   const int64_t panel = row / kPanelOutputs, output = row % kPanelOutputs;
   const std::byte* lane = weight + panel * layout.panel_code_bytes + output * kStepInputs;
   const std::byte* factors = weight + layout.factors_at + panel * layout.panel_factor_bytes;
-  const int64_t groups = ceil_div(layout.padded_k, layout.group);
-  GroupFactors expanded[kTileGroups];
+  const FactorReader<Isa> reader(layout, layout.affine);
+  GroupWalk groups(layout, place_of(layout, 0), layout.run_groups, layout.group);
   float scale = 0, offset = 0;
-  int64_t group = 0, group_left = 0;
+  bool starts_group = true;
 
   for (int64_t at = 0; at < layout.k; at += kBlockInputs, lane += Bits * kLineBytes) {
     uint8_t codes[kBlockInputs];
@@ -26,15 +26,11 @@ template <class Isa, int Bits>
             }));
     });
     float values[kBlockInputs];
-    for (int first = 0; first < kBlockInputs; first += kSpan, group_left -= kSpan) {
-      if (group_left == 0) {
-        if (group % kTileGroups == 0) {
-          const int64_t count = groups - group < kTileGroups ? groups - group : kTileGroups;
-          expand_factors<Isa>(layout, factors, group, count, layout.affine, expanded);
-        }
-        scale = expanded[group % kTileGroups].scales[output];
-        offset = expanded[group++ % kTileGroups].offsets[output];
-        group_left = layout.group;
+    for (int first = 0; first < kBlockInputs; first += kSpan, starts_group = groups.pass(kSpan)) {
+      if (starts_group) {
+        const Factors<Isa> all = reader.read(factors, groups.place());
+        scale = all.scales[output / Isa::kLanes][output % Isa::kLanes];
+        offset = all.offsets[output / Isa::kLanes][output % Isa::kLanes];
       }
       if (const Table* table = layout.table) {
         for (int i = first; i < first + kSpan; ++i) {

@@ -1,4 +1,4 @@
-// Reads what format 2 adds: compact scales and offsets, and tables.
+// Reads scales and offsets, in either format, and tables.
 #pragma once
 
 #include "vectors.h"
@@ -6,60 +6,110 @@
 namespace bitlathe::cpu {
 namespace {
 
-template <class Isa, bool HasOffsets, bool HasTwoLevels>
-BITLATHE_INLINE void expand_run(const std::byte* shared, const std::byte* from, Dtype dtype,
-                                int64_t count, Affine affine, GroupFactors* out) {
-  using Floats = typename Isa::Floats;
-  constexpr int kVectors = kPanelOutputs / Isa::kLanes, kRead = (1 + HasOffsets) * kVectors;
-  const int vector_bytes = Isa::kLanes * size_of(dtype);
-  Floats factors[kRead] = {};
-  if constexpr (HasTwoLevels) {
-    BITLATHE_FOR(v, kRead) factors[v] = load_floats<Isa>(shared + v * vector_bytes, dtype);
-  }
-  for (int64_t group = 0; group < count; ++group) {
-    prefetch(from, kTileGroups * kLineBytes);
-    Floats values[2 * kVectors] = {};
-    BITLATHE_FOR(v, kRead) {
-      if constexpr (HasTwoLevels) {
-        values[v] = factors[v] * __builtin_convertvector(Isa::from_int8(from), Floats);
-        from += Isa::kLanes;
-      } else {
-        values[v] = load_floats<Isa>(from, dtype);
-        from += vector_bytes;
-      }
-    }
-    BITLATHE_FOR(v, kVectors) {
-      store(out[group].scales + v * Isa::kLanes, values[v] * affine.step);
-      store(out[group].offsets + v * Isa::kLanes, values[v] * affine.base + values[kVectors + v]);
-    }
-  }
-}
-
 template <class Isa>
-[[gnu::flatten, gnu::noinline]] void expand_factors(const Layout& layout, const std::byte* factors,
-                                                    int64_t first, int64_t count, Affine affine,
-                                                    GroupFactors* out) {
-  const int64_t length = layout.run_groups, own = layout.group_factor_bytes;
-  const int64_t shared = layout.shared_factor_bytes, run_bytes = shared + length * own;
-  const Dtype dtype = layout.factor_dtype;
-  const std::byte* run = factors + first / length * run_bytes;
-  for (first %= length; count > 0; first = 0, run += run_bytes) {
-    const int64_t taken = count < length - first ? count : length - first;
-    const std::byte* from = run + shared + first * own;
-    if (shared && layout.has_offsets) {
-      expand_run<Isa, true, true>(run, from, dtype, taken, affine, out);
-    } else if (shared) {
-      expand_run<Isa, false, true>(run, from, dtype, taken, affine, out);
-    } else if (layout.has_offsets) {
-      expand_run<Isa, true, false>(run, from, dtype, taken, affine, out);
-    } else {
-      expand_run<Isa, false, false>(run, from, dtype, taken, affine, out);
+constexpr int kPanelVectors = kPanelOutputs / Isa::kLanes;
+
+// Of one group, for each output of a panel.
+template <class Isa>
+struct Factors {
+  typename Isa::Floats scales[kPanelVectors<Isa>], offsets[kPanelVectors<Isa>];
+};
+
+// Works out factors in registers, such that a weight is `scale * (level - Centre) + offset`.
+template <class Isa, int Centre = 0>
+class FactorReader {
+  using Floats = typename Isa::Floats;
+  static constexpr int kVectors = kPanelVectors<Isa>;
+
+ public:
+  FactorReader(const Layout& layout, Affine affine)
+      : dtype_(layout.factor_dtype),
+        is_usual_(layout.is_plain && dtype_ == Dtype::float16),
+        has_two_levels_(layout.shared_factor_bytes != 0),
+        has_offsets_(layout.has_offsets),
+        step_(affine.step),
+        base_(affine.base + Centre * affine.step) {}
+
+  BITLATHE_INLINE Factors<Isa> read(const std::byte* panel, FactorPlace place) const {
+    Factors<Isa> out;
+    if (is_usual_) [[likely]] {
+      read_floats(panel + place.own_at, Dtype::float16, 0, out.scales);
+      read_floats(panel + place.own_at, Dtype::float16, kPanelOutputs, out.offsets);
+      if constexpr (Centre != 0) add_base(out);
+      return out;
     }
-    out += taken;
-    count -= taken;
-    if (count == 0) return;
+    read_stored(panel, place, 0, out.scales);
+    BITLATHE_FOR(v, kVectors) out.offsets[v] = Floats{};
+    if (has_offsets_) read_stored(panel, place, kPanelOutputs, out.offsets);
+    add_base(out);
+    BITLATHE_FOR(v, kVectors) out.scales[v] *= step_;
+    return out;
   }
-}
+
+  // The scales, or from `first` = kPanelOutputs the offsets, before the weight's Affine.
+  BITLATHE_INLINE void read_stored(const std::byte* panel, FactorPlace place, int first,
+                                   Floats* out) const {
+    const std::byte* floats = panel + (has_two_levels_ ? place.shared_at : place.own_at);
+    if (dtype_ == Dtype::float16) [[likely]] {
+      read_floats(floats, Dtype::float16, first, out);
+    } else if (dtype_ == Dtype::float32) {
+      read_floats(floats, Dtype::float32, first, out);
+    } else {
+      read_floats(floats, Dtype::bfloat16, first, out);
+    }
+    if (!has_two_levels_) return;
+    BITLATHE_FOR(v, kVectors) {
+      const auto multiples = Isa::from_int8(panel + place.own_at + first + v * Isa::kLanes);
+      out[v] *= __builtin_convertvector(multiples, Floats);
+    }
+  }
+
+ private:
+  BITLATHE_INLINE static void read_floats(const std::byte* from, Dtype dtype, int first,
+                                          Floats* out) {
+    BITLATHE_FOR(v, kVectors) {
+      out[v] = load_floats<Isa>(from + (first + v * Isa::kLanes) * size_of(dtype), dtype);
+    }
+  }
+
+  BITLATHE_INLINE void add_base(Factors<Isa>& factors) const {
+    BITLATHE_FOR(v, kVectors) {
+      factors.offsets[v] =
+          Isa::multiply_add(factors.scales[v], splat<Isa>(base_), factors.offsets[v]);
+    }
+  }
+
+  Dtype dtype_;
+  bool is_usual_, has_two_levels_, has_offsets_;
+  float step_, base_;
+};
+
+// Walks a panel's groups in order.
+class GroupWalk {
+ public:
+  GroupWalk(const Layout& layout, FactorPlace place, int64_t run_left, int64_t group_left)
+      : layout_(layout), place_(place), run_left_(run_left), group_left_(group_left) {}
+
+  BITLATHE_INLINE FactorPlace place() const { return place_; }
+
+  // Returns whether the inputs that follow belong to another group.
+  BITLATHE_INLINE bool pass(int inputs) {
+    group_left_ -= inputs;
+    if (group_left_ > 0) return false;
+    group_left_ = layout_.group;
+    place_.own_at += layout_.group_factor_bytes;
+    if (--run_left_ == 0) {
+      run_left_ = layout_.run_groups;
+      place_ = {place_.own_at, place_.own_at + layout_.shared_factor_bytes};
+    }
+    return true;
+  }
+
+ private:
+  const Layout& layout_;
+  FactorPlace place_;
+  int64_t run_left_, group_left_;
+};
 
 template <class Isa>
 [[gnu::noinline]] typename Isa::Floats look_up_each(const float* table, typename Isa::Ints codes) {

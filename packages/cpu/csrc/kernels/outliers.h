@@ -1,96 +1,163 @@
-// Multiplies the few columns that were left out of the rounding, in float32.
+// Finds the few activations of a row that would coarsen their spans, and multiplies them in
+// float32.
 #pragma once
 
-#include "encoding.h"
+#include "lanes.h"
+#include "tile.h"
 
 namespace bitlathe::cpu {
 namespace {
 
+// Calls body(at, block) for each block of a row, as vectors. The last is padded with zeros.
+template <class Isa, class Body>
+BITLATHE_INLINE void each_block(Values x, int64_t k, Body body) {
+  typename Isa::Floats block[kBlockInputs / Isa::kLanes];
+  const auto visit = [&](int64_t at, Dtype dtype, int64_t valid) {
+    read_values<Isa, kBlockInputs>(x.data + at * size_of(dtype), dtype, valid,
+                                   reinterpret_cast<float*>(block));
+    body(at, block);
+  };
+  int64_t at = 0;
+  if (x.dtype == Dtype::float32) {
+    for (; at + kBlockInputs <= k; at += kBlockInputs) visit(at, Dtype::float32, kBlockInputs);
+  }
+  for (; at < k; at += kBlockInputs) visit(at, x.dtype, k - at);
+}
+
+// Magnitudes are compared as integers here, which are close to their logarithms.
 template <class Isa>
-struct OutlierColumns {
+struct Surveyor {
   using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
   using Words = typename Isa::Words;
+  static constexpr int kVectors = kBlockInputs / Isa::kLanes;
+  static constexpr int32_t kQuarterOctave = 1 << 21;
 
-  static constexpr int kVectors = kPanelOutputs / Isa::kLanes;
-  static constexpr int kColumns = 64, kRows = 4;  // that are taken at a time
-  using Column = Floats[kVectors];
+  [[gnu::flatten, gnu::noinline]] static int64_t count_above(Values x, int64_t k, int32_t limit) {
+    Ints counts{};
+    each_block<Isa>(x, k, [&](int64_t, const Floats* block) {
+      BITLATHE_FOR(v, kVectors) counts -= magnitude<Isa>(block[v]) > limit;
+    });
+    return reduce(counts, Sum{});
+  }
 
-  template <int Bits>
-  BITLATHE_INLINE static void dequantize(const std::byte* codes, const std::byte* factors,
-                                         Dtype dtype, const Table* table, uint64_t column,
-                                         Column& out) {
-    const std::byte* block = codes + column / kBlockInputs * Bits * kLineBytes;
-    const int step = column % kBlockInputs / kStepInputs, byte = column % kStepInputs;
-    Words values[kVectors] = {};
-    for (int bit = 0; bit < Bits;) {
-      const Piece piece = piece_of(Bits, step, bit);
+  // About the least limit between these two that no more than `most` values pass.
+  BITLATHE_INLINE static int32_t limit_for(Values x, int64_t k, int64_t most, int32_t low,
+                                           int32_t high) {
+    if (count_above(x, k, low) <= most) return low;
+    while (high - low > kQuarterOctave) {
+      const int32_t middle = low + (high - low) / 2;
+      (count_above(x, k, middle) <= most ? high : low) = middle;
+    }
+    return high;
+  }
+
+  BITLATHE_INLINE static int64_t collect(Values x, int64_t k, int32_t limit, int64_t most,
+                                         Outlier* out) {
+    Words bits{};
+    BITLATHE_FOR(i, Isa::kLanes) bits[i] = 1u << i;
+    int64_t count = 0;
+    each_block<Isa>(x, k, [&](int64_t at, const Floats* block) {
+      Words lanes{};
       BITLATHE_FOR(v, kVectors) {
-        const auto line = load<Words>(block + piece.line * kLineBytes + v * sizeof(Words));
-        values[v] |= (line >> (8 * byte + piece.shift) & ((1u << piece.width) - 1)) << bit;
+        lanes |= Words(magnitude<Isa>(block[v]) > limit) & bits << v * Isa::kLanes;
       }
-      bit += 8 % Bits ? piece.width : Bits;
-    }
-    BITLATHE_FOR(v, kVectors) {
-      const std::byte* scales = factors + v * Isa::kLanes * size_of(dtype);
-      out[v] = load_floats<Isa>(scales, dtype) *
-                   levels_of<Isa, Bits>(table, typename Isa::Ints(values[v])) +
-               load_floats<Isa>(scales + kPanelOutputs * size_of(dtype), dtype);
-    }
+      // Another thread may have written to x since it was counted.
+      for (uint32_t found = reduce(lanes, Sum{}); found && count < most; found &= found - 1) {
+        const int i = __builtin_ctz(found);
+        out[count++] = {at + i, {}, block[i / Isa::kLanes][i % Isa::kLanes]};
+      }
+    });
+    return count;
   }
 
-  template <int Rows>
-  BITLATHE_INLINE static void add_rows(const Column* weights, int64_t count, const float* x,
-                                       int64_t x_stride, float* sums, int64_t stride) {
-    Column totals[Rows];
-    BITLATHE_FOR(r, Rows) {
-      BITLATHE_FOR(v, kVectors) totals[r][v] = load<Floats>(sums + r * stride + v * Isa::kLanes);
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      BITLATHE_FOR(r, Rows) {
-        BITLATHE_FOR(v, kVectors) totals[r][v] += weights[i][v] * x[r * x_stride + i];
+  [[gnu::flatten]] static Survey survey(Values x, int64_t k, float size, int64_t most,
+                                        Outlier* out) {
+    Ints top{};
+    Floats total{};
+    each_block<Isa>(x, k, [&](int64_t, const Floats* block) {
+      Floats sum = Floats(magnitude<Isa>(block[0]));
+      BITLATHE_FOR(v, kVectors) {
+        top = Larger{}(top, magnitude<Isa>(block[v]));
+        if (v) sum += Floats(magnitude<Isa>(block[v]));
       }
-    }
-    BITLATHE_FOR(r, Rows) {
-      BITLATHE_FOR(v, kVectors) store(sums + r * stride + v * Isa::kLanes, totals[r][v]);
-    }
+      total += sum;
+    });
+    const int32_t highest = reduce(top, Larger{});
+    const float peak = __builtin_bit_cast(float, highest);
+    const float least = reduce(total, Sum{}) * (size / static_cast<float>(k));
+    if (!(peak > least)) return {peak, __builtin_inff(), 0};
+    const int32_t limit = limit_for(x, k, most, __builtin_bit_cast(int32_t, least), highest);
+    return {peak, __builtin_bit_cast(float, limit), collect(x, k, limit, most, out)};
   }
+};
 
-  template <int Bits>
-  [[gnu::flatten]] static void add(const Layout& layout, const std::byte* weight, int64_t panel,
-                                   const Outliers& outliers, const Sums& sums) {
-    const std::byte* codes = weight + panel * layout.panel_code_bytes;
-    const std::byte* factors = weight + layout.factors_at + panel * layout.panel_factor_bytes;
-    const double groups_per_input = 1.0 / layout.group;  // dividing would cost more than the rest
-    const int64_t stride = outliers.count;
-    for (int64_t first = 0; first < outliers.count; first += kColumns) {
-      const int64_t count = outliers.count - first < kColumns ? outliers.count - first : kColumns;
-      Column weights[kColumns];
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t column = outliers.columns[first + i];
-        const auto group = static_cast<int64_t>((column + 0.5) * groups_per_input);
-        const std::byte* own = factors + group * layout.group_factor_bytes;
-        GroupFactors expanded;
-        if (!layout.is_plain) {
-          expand_factors<Isa>(layout, factors, group, 1, layout.affine, &expanded);
-          own = reinterpret_cast<const std::byte*>(&expanded);
-        }
-        const Dtype dtype = layout.is_plain ? layout.factor_dtype : Dtype::float32;
-        dequantize<Bits>(codes, own, dtype, layout.table, column, weights[i]);
-      }
-      for (int64_t row = 0; row < sums.rows;) {
-        const float* x = outliers.values + row * stride + first;
-        float* out = sums.values + row * sums.stride;
-        if (sums.rows - row >= kRows) {
-          add_rows<kRows>(weights, count, x, stride, out, sums.stride);
-          row += kRows;
-        } else {
-          add_rows<1>(weights, count, x, stride, out, sums.stride);
-          ++row;
-        }
+// Where the code of each input of a block lies. Codes of fewer pieces have empty masks.
+template <int Bits>
+struct CodePlaces {
+  static constexpr int kPieces = 8 % Bits == 0 ? 1 : Bits == 3 ? 2 : Bits == 7 ? 7 : 3;
+  struct {
+    uint32_t at, shift, mask;
+  } of[kBlockInputs][kPieces] = {};
+
+  constexpr CodePlaces() {
+    for (int input = 0; input < kBlockInputs; ++input) {
+      for (int bit = 0, i = 0; bit < Bits; ++i) {
+        const Piece piece = piece_of(Bits, input / kStepInputs, bit);
+        of[input][i].at = piece.line * kLineBytes;
+        of[input][i].shift = 8 * (input % kStepInputs) + piece.shift - bit;
+        of[input][i].mask = ((1u << piece.width) - 1) << bit;
+        bit += piece.width;
       }
     }
   }
 };
+
+// Adds `scale * (level - Centre) * value` for each outlier. Its span's sum has met the offset.
+template <class Isa, int Bits, bool ReadsTable, int Centre>
+[[gnu::flatten]] void add_outliers(const Tile& tile, const Outliers& outliers, const Sums& sums) {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr CodePlaces<Bits> kPlaces;
+  const Tile local = tile;
+  const FactorReader<Isa> reader(*tile.layout, tile.affine);
+  Words table{};
+  if constexpr (ReadsTable) table = load<Words>(tile.layout->table->bytes);
+
+  const auto levels_at = [&](const std::byte* codes, uint64_t column) {
+    const std::byte* block = codes + column / kBlockInputs * Bits * kLineBytes;
+    Words levels{};
+    BITLATHE_FOR(i, kPlaces.kPieces) {
+      const auto& place = kPlaces.of[column % kBlockInputs][i];
+      const uint32_t mask = kPlaces.kPieces == 1 ? (1u << Bits) - 1 : place.mask;
+      levels |= load<Words>(block + place.at) >> place.shift & mask;
+    }
+    if constexpr (ReadsTable) levels = Isa::shuffle(table, levels) & 0xff;
+    return __builtin_convertvector(typename Isa::Ints(levels) - Centre, Floats);
+  };
+
+  for (int64_t row = 0; row < sums.rows; ++row) {
+    const Outlier *outlier = outliers.lists + row * outliers.stride,
+                  *end = outlier + outliers.counts[row];
+    if (outlier == end) continue;
+    Floats totals[kTileVectors<Isa>] = {};
+    for (; outlier < end; ++outlier) {
+      BITLATHE_FOR(panel, Isa::kPanels) {
+        Floats scales[kPanelVectors<Isa>];
+        reader.read_stored(local.factors[panel], outlier->place, 0, scales);
+        BITLATHE_FOR(v, kPanelVectors<Isa>) {
+          const Floats levels = levels_at(local.codes[panel] + v * sizeof(Words), outlier->column);
+          Floats& total = totals[panel * kPanelVectors<Isa> + v];
+          total = Isa::multiply_add(scales[v] * levels, splat<Isa>(outlier->value), total);
+        }
+      }
+    }
+    auto* out = reinterpret_cast<Floats*>(sums.values + row * sums.stride);
+    BITLATHE_FOR(v, kTileVectors<Isa>) {
+      out[v] = Isa::multiply_add(totals[v], splat<Isa>(local.affine.step), out[v]);
+    }
+  }
+}
 
 }  // namespace
 }  // namespace bitlathe::cpu

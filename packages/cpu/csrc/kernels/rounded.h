@@ -1,6 +1,7 @@
 // Multiplies codes by rounded activations, in integers.
 #pragma once
 
+#include "outliers.h"
 #include "rounding.h"
 #include "tile.h"
 
@@ -23,12 +24,12 @@ struct Rounded {
   static constexpr int kRows = kShortRuns ? Isa::kRows * 2 / 3 : Isa::kRows;
 
   // A source of codes and factors for few rows: the packed weight itself.
-  template <class Reader>
-  struct Reading : Reader {
+  struct Packed : TileReader<Isa, StoredBits, S::kCentre> {
+    using Reader = TileReader<Isa, StoredBits, S::kCentre>;
     Words table{};
 
-    explicit Reading(const Tile& tile) : Reader(tile) {
-      if constexpr (StoredBits < Bits) table = load<Words>(tile.table->bytes);
+    explicit Packed(const Tile& tile) : Reader(tile) {
+      if constexpr (StoredBits < Bits) table = load<Words>(tile.layout->table->bytes);
     }
 
     template <int Step>
@@ -37,21 +38,12 @@ struct Rounded {
       if constexpr (StoredBits < Bits) codes = Isa::shuffle(table, codes);
       return codes ^ (S::kFlips ? 0x80808080 : 0);
     }
-
-    BITLATHE_INLINE Factors<Isa> factors(int vector) const {
-      Factors<Isa> factors = Reader::factors(vector);
-      if constexpr (S::kCentre != 0) factors.offset += factors.scale * float{S::kCentre};
-      return factors;
-    }
   };
-
-  using Packed = Reading<TileReader<Isa, StoredBits>>;
-  using Compact = Reading<CompactReader<Isa, StoredBits>>;
 
   // One span of a tile.
   struct Unpacked {
     Words codes[S::kSteps][kVectors];
-    Floats scales[kVectors], offsets[kVectors];
+    Factors<Isa> factors[Isa::kPanels];
   };
 
   // A source for many rows: what `unpack` wrote.
@@ -65,9 +57,7 @@ struct Rounded {
     BITLATHE_INLINE Words codes(int vector) const {
       return span->codes[Step % S::kSteps][vector];
     }
-    BITLATHE_INLINE Factors<Isa> factors(int vector) const {
-      return {span->scales[vector], span->offsets[vector]};
-    }
+    BITLATHE_INLINE const Factors<Isa>& factors(int panel) const { return span->factors[panel]; }
     BITLATHE_INLINE void pass_codes(int) {}
     BITLATHE_INLINE void pass_factors(int) { ++span; }
   };
@@ -83,9 +73,13 @@ struct Rounded {
           unroll<S::kSteps>([&](auto step) {
             out->codes[step][v] = source.template codes<span * S::kSteps + step>(v);
           });
-          const auto [scale, offset] = source.factors(v);
-          out->scales[v] = scale;
-          out->offsets[v] = offset;
+        }
+        BITLATHE_FOR(panel, Isa::kPanels) {
+          const Factors<Isa> w = source.factors(panel);
+          BITLATHE_FOR(v, kPanelVectors<Isa>) {
+            out->factors[panel].scales[v] = w.scales[v];
+            out->factors[panel].offsets[v] = w.offsets[v];
+          }
         }
         source.pass_factors(Span);
         ++out;
@@ -124,73 +118,79 @@ struct Rounded {
     }
   }
 
-  // Each row has `Planes` rounded spans for each span, which count as rows until they are summed.
-  template <int Rows, class Source, int Planes = 1>
+  // Carries a sum on by one span. Every kernel does it with this, a matrix unit's too.
+  BITLATHE_INLINE static Floats add_span(Floats sum, Ints dots, const RoundedSpan& x,
+                                         const Factors<Isa>& w, int vector) {
+    const Floats dot = __builtin_convertvector(dots, Floats) * x.scale;
+    sum = Isa::multiply_add(w.scales[vector], dot, sum);
+    return Isa::multiply_add(w.offsets[vector], splat<Isa>(x.sum), sum);
+  }
+
+  template <int Rows, class Source>
   [[gnu::flatten]] static void multiply(const Tile& tile, const Band& band) {
     const Tile local = tile;  // no store can alias a copy, so it stays in registers
     Source source(local);
     Prefetcher<Isa> prefetcher(local, band);
     const auto* x = reinterpret_cast<const RoundedSpan*>(band.spans);
-    constexpr int kSpans = Rows * Planes;
-    Floats sums[Rows][kVectors] = {};
+    const auto totals = sums_of<Isa>(band);
+    Floats sums[Rows][kVectors];
+    BITLATHE_FOR(r, Rows) {
+      BITLATHE_FOR(v, kVectors) sums[r][v] = totals[r][v];
+    }
 
     for (int64_t done = 0; done < local.inputs;
          done += kLoopInputs, source.pass_codes(kLoopInputs)) {
       prefetcher.pass();
       unroll<kLoopInputs / Span>([&](auto span) {
-        Ints dots[kSpans][kVectors];
+        Ints dots[Rows][kVectors];
         unroll<S::kRuns>([&](auto run) {
           if constexpr (kShortRuns) {
-            BITLATHE_FOR(r, kSpans) add_run<span * S::kSteps, run, 1>(source, x + r, dots + r);
+            BITLATHE_FOR(r, Rows) add_run<span * S::kSteps, run, 1>(source, x + r, dots + r);
           } else {
-            add_run<span * S::kSteps, run, kSpans>(source, x, dots);
+            add_run<span * S::kSteps, run, Rows>(source, x, dots);
           }
         });
-        BITLATHE_FOR(v, kVectors) {
-          const Factors<Isa> w = source.factors(v);
-          BITLATHE_FOR(r, kSpans) {
-            const Floats dot = __builtin_convertvector(dots[r][v], Floats);
-            sums[r / Planes][v] += w.scale * (dot * x[r].scale);
-            sums[r / Planes][v] += w.offset * x[r].sum;
+        BITLATHE_FOR(panel, Isa::kPanels) {
+          const Factors<Isa>& w = source.factors(panel);
+          BITLATHE_FOR(part, kPanelVectors<Isa>) {
+            const int v = panel * kPanelVectors<Isa> + part;
+            BITLATHE_FOR(r, Rows) sums[r][v] = add_span(sums[r][v], dots[r][v], x[r], w, part);
           }
         }
         source.pass_factors(Span);
-        x += kSpans;
+        x += Rows;
       });
     }
-    add_to_band<Isa, Rows>(band, sums);
+    BITLATHE_FOR(r, Rows) {
+      BITLATHE_FOR(v, kVectors) totals[r][v] = sums[r][v];
+    }
   }
 
-  // All but the kernels.
-  template <int Planes>
-  static constexpr Method outline(int band_rows) {
-    return {.precision = Planes == 1 ? Method::kOneByte : Method::kTwoBytes,
-            .span = Span,
-            .span_bytes = Planes * sizeof(RoundedSpan),
-            .loop_inputs = kLoopInputs,
-            .panels = Isa::kPanels,
-            .band_rows = band_rows,
-            .tile_inputs = kTileBytes / sizeof(Unpacked) * Span / kLoopInputs * kLoopInputs,
-            .reads_table_bytes = StoredBits < Bits,
-            .prepare = round_row<Isa, S, Planes>};
-  }
+  // Widths without a centre round and sum alike, so they share what never sees packed codes.
+  using Alike = Rounded<Isa, S::kCentre ? Bits : 1, Span>;
 
   static constexpr Method method() {
-    Method method = outline<1>(kRows);
-    method.unpack = unpack;
-    unroll<kRows>([&](auto i) { method.from_codes[i] = multiply<i + 1, Packed>; });
-    using Plain = Rounded<Isa, Bits, Span>;
+    Method method{.rounds = true,
+                  .span = Span,
+                  .span_bytes = sizeof(RoundedSpan),
+                  .loop_inputs = kLoopInputs,
+                  .panels = Isa::kPanels,
+                  .band_rows = kRows,
+                  .tile_inputs = kTileBytes / sizeof(Unpacked) * Span / kLoopInputs * kLoopInputs,
+                  .prepare = round_row<Isa, typename Alike::S>,
+                  .unpack = unpack};
     method.from_unpacked[kRows - 1] =
-        Plain::template multiply<kRows, typename Plain::UnpackedReader>;
-    return method;
+        Alike::template multiply<kRows, typename Alike::UnpackedReader>;
+    return reading_codes<kRows>(method);
   }
 
-  // With a second plane of bytes, for what the first one's rounding left over.
+  // That method, with this class's kernels for up to `Rows` rows.
   template <int Rows>
-  static constexpr Method precise_method() {
-    Method method = outline<2>(Rows);
-    unroll<Rows>([&](auto i) { method.from_codes[i] = multiply<i + 1, Packed, 2>; });
-    method.from_compact = multiply<1, Compact, 2>;
+  static constexpr Method reading_codes(Method method) {
+    method.panels = Isa::kPanels;
+    method.band_rows = Rows;
+    unroll<Rows>([&](auto i) { method.from_codes[i] = multiply<i + 1, Packed>; });
+    method.add_outliers = add_outliers<Isa, StoredBits, (StoredBits < Bits), S::kCentre>;
     return method;
   }
 };

@@ -35,7 +35,7 @@ struct Scheme {
   struct RoundedSpan {
     int8_t values[Span];
     float scale;
-    float sum;  // of the values times the scale, for the weight's offset
+    float sum;  // of the values times the scale, and of the outliers: for the weight's offset
     uint32_t starts[kRuns];
   };
 };
@@ -71,14 +71,36 @@ BITLATHE_INLINE float least_safe_scale(const typename Isa::Floats* x) {
   return reduce(Larger{}(for_runs, fold<kStepInputs>(for_pairs, Larger{})), Larger{});
 }
 
-// Rounds x, and leaves in it what the rounding lost.
+template <class Isa, int Count>
+BITLATHE_INLINE float peak_of(const typename Isa::Floats* x) {
+  typename Isa::Ints top{};
+  for (int i = 0; i < Count; ++i) top = Larger{}(top, magnitude<Isa>(x[i]));
+  return __builtin_bit_cast(float, reduce(top, Larger{}));
+}
+
+// Sets what is larger than the limit to zero, and returns the sum of that.
+template <class Isa, int Count>
+BITLATHE_INLINE float take_outliers(typename Isa::Floats* x, float limit) {
+  using Floats = typename Isa::Floats;
+  Floats total{};
+  for (int i = 0; i < Count; ++i) {
+    const auto is_outlier = Floats(magnitude<Isa>(x[i])) > limit;
+    total += is_outlier ? x[i] : Floats{};
+    x[i] = is_outlier ? Floats{} : x[i];
+  }
+  return reduce(total, Sum{});
+}
+
 template <class Isa, class S>
-BITLATHE_INLINE void round_span(typename Isa::Floats* x, typename S::RoundedSpan& span) {
+BITLATHE_INLINE void round_span(typename Isa::Floats* x, float limit,
+                                typename S::RoundedSpan& span) {
   using Ints = typename Isa::Ints;
   constexpr int kVectors = S::kSpan / Isa::kLanes, kRunVectors = kVectors / S::kRuns;
-  Ints top{};
-  for (int i = 0; i < kVectors; ++i) top = Larger{}(top, magnitude<Isa>(x[i]));
-  const float peak = __builtin_bit_cast(float, reduce(top, Larger{}));
+  float peak = peak_of<Isa, kVectors>(x), outliers = 0;
+  if (peak > limit) {
+    outliers = take_outliers<Isa, kVectors>(x, limit);
+    peak = peak_of<Isa, kVectors>(x);
+  }
   if (!(peak <= kLargest)) [[unlikely]] {
     span = {};
     span.scale = __builtin_nanf("");
@@ -100,7 +122,6 @@ BITLATHE_INLINE void round_span(typename Isa::Floats* x, typename S::RoundedSpan
     Ints total{};
     for (int i = run * kRunVectors; i < (run + 1) * kRunVectors; ++i) {
       const Ints rounded = nearest<Isa>(x[i] * inverse);
-      x[i] -= __builtin_convertvector(rounded, typename Isa::Floats) * scale;
       store(values + i * Isa::kLanes, rounded);
       total += rounded;
     }
@@ -109,17 +130,17 @@ BITLATHE_INLINE void round_span(typename Isa::Floats* x, typename S::RoundedSpan
     const auto start = Vectors<kStepInputs>::Words(pairs * -S::kCentre);
     span.starts[run] = (start[0] & 0xffff) | start[2] << 16;
   }
-  span.sum = static_cast<float>(sums[0] + sums[2]) * scale;
+  span.sum = static_cast<float>(sums[0] + sums[2]) * scale + outliers;
   for (int i = 0; i < S::kSpan; ++i) span.values[i] = static_cast<int8_t>(values[i]);
 }
 
-template <class Isa, class S, int Planes>
+template <class Isa, class S>
 [[gnu::flatten]] void round_row(const Row& row, std::byte* spans, int64_t count, int64_t stride) {
   for (int64_t i = 0; i < count; ++i) {
     typename Isa::Floats x[S::kSpan / Isa::kLanes];
     read_span<Isa, S::kSpan>(row, i, reinterpret_cast<float*>(x));
-    auto* planes = reinterpret_cast<typename S::RoundedSpan*>(spans + i * stride);
-    for (int plane = 0; plane < Planes; ++plane) round_span<Isa, S>(x, planes[plane]);
+    round_span<Isa, S>(x, row.limit,
+                       *reinterpret_cast<typename S::RoundedSpan*>(spans + i * stride));
   }
 }
 

@@ -17,18 +17,6 @@ struct Rowwise {
     return __builtin_bit_cast(float, reduce(top, Larger{}));
   }
 
-  [[gnu::flatten]] static void add_squares(Values x, int64_t count, float factor, float* scores) {
-    each_stretch<Isa>(count, [&](Part part) {
-      const Floats share = part.read(x) * factor;
-      part.write(scores, part.read(scores) + share * share);
-    });
-  }
-
-  [[gnu::flatten]] static void gather(const Row& row, const int64_t* columns, int64_t count,
-                                      float* out) {
-    for (int64_t i = 0; i < count; ++i) out[i] = Part{columns[i], 1}.read(row.values)[0] * row.gain;
-  }
-
   [[gnu::flatten]] static void convert(Values x, int64_t count, std::byte* out, Dtype dtype) {
     each_stretch<Isa>(count, [&](Part part) { part.write(out, dtype, part.read(x)); });
   }

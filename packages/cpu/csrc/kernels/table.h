@@ -6,16 +6,16 @@
 //   kSignedCodes     whether `dot` reads codes as signed bytes
 //   broadcast(p)     the 4 bytes at p, in the form that `dot` takes as its activations
 //   dot(s, c, a)     s plus, in each lane, the products of its 4 codes with the 4 activations
+//   multiply_add     a * b + c, rounded the same way wherever it is inlined
 //   shuffle(t, c)    for each byte of c, which is below 16, that byte of t
 //   look_up(t, c)    optional: for each lane of c, which is below 16, that float of t
-//   from_float16, to_float16, and optionally from_int8
+//   from_float16, to_float16, and optionally from_int8 and from_uint16
 #pragma once
 
 #include "attention.h"
 #include "dense.h"
 #include "dequantize.h"
 #include "exact.h"
-#include "outliers.h"
 #include "quantize.h"
 #include "recurrent.h"
 #include "rounded.h"
@@ -44,41 +44,39 @@ template <class Isa>
 template <class Isa>
 struct Streaming : Isa {
   static constexpr int kPanels = Isa::kStreamingPanels;
-  static constexpr int kBandRows = Isa::kPanels * Isa::kRows >= 4 * kPanels ? 2 : 1;
 };
+
+template <class Isa, int Bits, int Span, int StoredBits = Bits>
+constexpr void set_methods(Kernels& kernels, int codes, int longest) {
+  using Few = std::conditional_t<Isa::kStreamingPanels == Isa::kPanels, Isa, Streaming<Isa>>;
+  Method method = kernels.rounded[codes][longest] = Rounded<Isa, Bits, Span, StoredBits>::method();
+  method.unpack = nullptr;
+  kernels.streaming[codes][longest] =
+      Rounded<Few, Bits, Span, StoredBits>::template reading_codes<kStreamingRows>(method);
+}
 
 template <class Isa>
 constexpr Kernels kernels_for() {
   static_assert(Isa::kPanels <= kMaxPanels && Isa::kStreamingPanels <= kMaxPanels);
   static_assert(Isa::kRows <= kMaxBandRows);
-  using Few = Streaming<Isa>;
   Kernels kernels{};
+  unroll<3>([&](auto j) {
+    constexpr int kSpan = 16 << j, kShortSpan = j == 2 ? 32 : kSpan;
+    // 16-bit sums of 8-bit codes need coarser activations, which a span of 64 cannot afford.
+    constexpr int kByteSpan = Isa::kShortSums ? kShortSpan : kSpan;
+    unroll<7>([&](auto i) { set_methods<Isa, i + 1, kSpan>(kernels, i, j); });
+    set_methods<Isa, 8, kByteSpan>(kernels, 7, j);
+    // The usual tables of 3 bits come in short groups.
+    set_methods<Isa, 8, kShortSpan, 3>(kernels, kTableOf3Bits, j);
+    set_methods<Isa, 8, kByteSpan, 4>(kernels, kTableOf4Bits, j);
+    set_methods<Isa, Isa::kShortSums ? 5 : 8, kByteSpan, 4>(kernels, kNarrowTable, j);
+  });
   unroll<8>([&](auto i) {
-    constexpr int kBits = i + 1;
-    unroll<3>([&](auto j) {
-      // 16-bit sums of 8-bit codes need coarser activations, which a span of 64 cannot afford.
-      constexpr int kSpan = Isa::kShortSums && kBits == 8 && j == 2 ? 32 : 16 << j;
-      kernels.rounded[i][j] = Rounded<Isa, kBits, kSpan>::method();
-      kernels.precise[i][j] = Rounded<Few, kBits, kSpan>::template precise_method<Few::kBandRows>();
-    });
-    kernels.exact[i] = Exact<Isa>::template method<kBits>();
-    kernels.dequantize_row[i] = dequantize_row<Isa, kBits>;
-    kernels.add_outliers[i] = OutlierColumns<Isa>::template add<kBits>;
+    kernels.exact[i] = Exact<Isa>::template method<i + 1>();
+    kernels.dequantize_row[i] = dequantize_row<Isa, i + 1>;
   });
-  unroll<2>([&](auto i) {
-    unroll<3>([&](auto j) {
-      constexpr int kBits = i + 3;  // the usual tables of 3 bits come in short groups
-      constexpr int kSpan = (Isa::kShortSums || kBits == 3) && j == 2 ? 32 : 16 << j;
-      kernels.rounded_table[i][j] = Rounded<Isa, 8, kSpan, kBits>::method();
-      kernels.precise_table[i][j] =
-          Rounded<Few, 8, kSpan, kBits>::template precise_method<Few::kBandRows>();
-    });
-  });
-  kernels.expand_factors = expand_factors<Isa>;
-  kernels.precise_rows = Isa::kShortSums ? 2 : 4;
   kernels.peak = Rowwise<Isa>::peak;
-  kernels.add_squares = Rowwise<Isa>::add_squares;
-  kernels.gather = Rowwise<Isa>::gather;
+  kernels.survey = Surveyor<Isa>::survey;
   kernels.multiply_dense = multiply_dense<Isa>;
   kernels.finish = Rowwise<Isa>::finish;
   kernels.convert = Rowwise<Isa>::convert;

@@ -48,6 +48,12 @@ BITLATHE_INLINE void prefetch(const std::byte* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+// The value in every lane. Adding it to zeros would cost an addition, for the sake of -0.
+template <class Isa>
+BITLATHE_INLINE typename Isa::Floats splat(float value) {
+  return value - typename Isa::Floats{};
+}
+
 // Puts a vector in a register and hides its value. Compilers otherwise reorder a chain of integer
 // additions into a tree, and spill its leaves.
 template <class Vector>
@@ -67,7 +73,12 @@ BITLATHE_INLINE typename Isa::Floats load_floats(const std::byte* from, Dtype dt
   using Halves = typename Isa::Halves;
   if (dtype == Dtype::float16) return Isa::from_float16(load<Halves>(from));
   if (dtype == Dtype::float32) return load<Floats>(from);
-  return Floats(__builtin_convertvector(load<Halves>(from), typename Isa::Words) << 16);
+  const auto halves = load<Halves>(from);
+  if constexpr (requires { Isa::from_uint16(halves); }) {  // GCC would widen it in two halves
+    return Floats(Isa::from_uint16(halves) << 16);
+  } else {
+    return Floats(__builtin_convertvector(halves, typename Isa::Words) << 16);
+  }
 }
 
 template <class Isa>
@@ -107,16 +118,14 @@ BITLATHE_INLINE void write_values(const float* from, int64_t valid, Dtype dtype,
     __builtin_memcpy(to, padded, valid * size_of(dtype));
 }
 
-// Reads span `index` of a row, as a method is to see it.
+// Reads span `index` of a row, times its gain.
 template <class Isa, int Span>
 BITLATHE_INLINE void read_span(const Row& row, int64_t index, float* to) {
-  using Words = typename Isa::Words;
   const int64_t at = index * Span < row.k ? index * Span : row.k;
   const Dtype dtype = row.values.dtype;
   read_values<Isa, Span>(row.values.data + at * size_of(dtype), dtype, row.k - at, to);
   for (int i = 0; i < Span; i += Isa::kLanes) {
-    const auto values = Words(load<typename Isa::Floats>(to + i) * row.gain);
-    store(to + i, row.keep ? values & load<Words>(row.keep + index * Span + i) : values);
+    store(to + i, load<typename Isa::Floats>(to + i) * row.gain);
   }
 }
 

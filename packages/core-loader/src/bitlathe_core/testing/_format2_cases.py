@@ -26,9 +26,11 @@ from bitlathe_core.testing._weight_cases import (
 
 
 def _table(name: str, bits: int) -> tuple[float, ...]:
-    """Entries below 1 that a byte holds. Uneven ones are in no order."""
+    """Entries below 1 that a byte holds, or 5 bits if narrow. Uneven ones are in no order."""
     if name == "even":
         return tuple((2 ** (bits - 1) - 1 - code) / 2**bits for code in range(2**bits))
+    if name == "narrow":
+        return tuple((code * 7 % 23 - 11) / 16 for code in range(2**bits))
     entries = [-127, *np.random.default_rng(bits).integers(-100, 100, 2**bits - 1).tolist()]
     return tuple(entry / 128 for entry in entries)
 
@@ -38,6 +40,7 @@ ENCODINGS = {
     "even": ("even", True, 0),
     "table": ("uneven", True, 0),
     "table+offsets": ("uneven", False, 0),
+    "narrow-table": ("narrow", True, 0),
     "blocks": (None, False, 8),
     "zero+blocks": (None, True, 3),
     "table+blocks": ("uneven", True, 16),

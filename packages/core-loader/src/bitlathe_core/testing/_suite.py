@@ -11,6 +11,7 @@ from bitlathe_core.contract import CONTRACT_VERSION, Backend, Call, Kernel, Refu
 from bitlathe_core.testing import _decoder_cases, _dense_cases, _quantize_cases, _weight_cases
 from bitlathe_core.testing._case import Case
 from bitlathe_core.testing._format2_cases import format2_cases
+from bitlathe_core.testing._invariance_cases import invariance_cases
 
 if TYPE_CHECKING:  # `bitlathe verify` runs the cases where pytest is not installed
     import pytest
@@ -68,6 +69,13 @@ class Conformance:
         calls = [case.call(torch.device(self.device)) for case in self.cases()]
         taken = {call.operation for call in calls if isinstance(backend.select(call), Kernel)}
         assert taken == set(self.operations), f"it refuses every {set(self.operations) - taken}"
+
+    def test_batch_invariance(self, backend: Backend, pytestconfig: pytest.Config) -> None:
+        """If the backend declares it."""
+        device = torch.empty(0, device=self.device).device
+        cases = invariance_cases(backend, bool(pytestconfig.getoption("--full", default=False)))
+        compared = [case.check(backend, device) for case in cases]
+        assert any(compared) or not compared, "it refuses every call that would test its promise"
 
     def test_case(self, backend: Backend, case: Case) -> None:
         # A tensor's device has an index where the name may have none.

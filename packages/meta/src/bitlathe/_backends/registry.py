@@ -299,7 +299,8 @@ def _fault(kind: object, name: str) -> str | None:
         )
     if (own_name := getattr(kind, "name", None)) != name:
         return f"is named {own_name!r}, but its entry point is named {name!r}"
-    for field in ("devices", "operations", "decode_operations", "format_additions"):
+    offers = "operations", "decode_operations", "format_additions", "batch_invariant"
+    for field in ("devices", *offers):
         value = getattr(kind, field, None)
         if not (isinstance(value, tuple) and all(isinstance(item, str) for item in value)):
             return f"has {field} = {value!r}, not a tuple of strings"

@@ -12,6 +12,7 @@ from bitlathe._verify.checks import Check, Refused
 from bitlathe_core.contract import Backend, Refusal
 from bitlathe_core.testing._case import Case
 from bitlathe_core.testing._format2_cases import format2_cases
+from bitlathe_core.testing._invariance_cases import InvarianceCase, invariance_cases
 from bitlathe_core.testing._layer_cases import ExpertsCase, layer_cases
 from bitlathe_core.testing._suite import GRIDS
 
@@ -27,6 +28,13 @@ def checks(backend: Backend, device: torch.device, shrink: int) -> Iterator[Chec
     for section, cases in sections.items():
         for case in _thinned(cases, shrink):
             yield Check(section, str(case), partial(_run, backend, case, device))
+    for promise in list(invariance_cases(backend))[:: shrink | 1]:
+        yield Check("batch invariance", str(promise), partial(_compare, backend, promise, device))
+
+
+def _compare(backend: Backend, case: InvarianceCase, device: torch.device) -> None:
+    if not case.check(backend, device):
+        raise Refused("it does not take this weight at two numbers of rows")
 
 
 def _thinned(cases: Sequence[Case], shrink: int) -> Iterator[Case]:
