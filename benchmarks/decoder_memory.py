@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import ctypes
 import gc
-import math
 import re
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import torch
 from random_llama import llama_1b, random_model, smollm2_135m
 
 import bitlathe
-from bitlathe_core.decoder import PAGE, CacheShape
+from bitlathe_core.decoder import PAGE, CacheShape, KeysValues
 
 STEPS = 32
 
@@ -43,12 +42,13 @@ def main() -> None:
     config = llama_1b(16) if args.model == "1b" else smollm2_135m(30)
     model = random_model(config)
     bitlathe.quantize(model, bits=4)
-    page = CacheShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim).page
+    layer = KeysValues(config.num_key_value_heads, config.head_dim)
+    [page] = CacheShape((layer,) * config.num_hidden_layers).page_bytes
     start = settle()
     for length in args.prompt:
         ids = torch.randint(config.vocab_size, (1, length))
         model.generate(ids, max_new_tokens=STEPS, do_sample=False, eos_token_id=None)
-        cache = -(-(length + STEPS - 1) // PAGE) * 2 * math.prod(page) / 1e6
+        cache = -(-(length + STEPS - 1) // PAGE) * page / 1e6
         peak = megabytes("VmHWM") - start - cache
         print(
             f"a prompt of {length:,}: a cache of {cache:,.0f} MB, {peak:,.0f} MB more at the peak, "

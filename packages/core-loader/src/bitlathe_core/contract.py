@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
@@ -208,7 +208,8 @@ class MulCall(Call):
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    run: Callable[..., torch.Tensor]
+    run: Callable[..., Any]
+    """Returns a tensor, but for `decode`."""
     layout: Layout = STORED
     """The layout in which `run` receives the weight."""
     fallback: bool = False

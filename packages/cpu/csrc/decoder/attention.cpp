@@ -17,15 +17,15 @@ constexpr int64_t kTasksPerThread = 4;
 
 // How the work of one sequence and one head of the cache is cut into tasks.
 struct Share {
-  Share(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens, int64_t wanted)
+  Share(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens, int threads)
       : queries(tokens * group),
         first_split(std::max<int64_t>(0, past + 1 - layer.window) / kPagePositions / kSplitPages),
         end_split(ceil_div(past + tokens, kPagePositions * kSplitPages)) {
-    wanted = ceil_div(wanted, layer.heads);
+    const int64_t wanted = ceil_div(threads == 1 ? 1 : kTasksPerThread * threads, layer.heads);
     const bool has_enough = queries > kTaskQueries || wanted == 1;
     parts = has_enough ? 1 : end_split - first_split;
-    // Tasks that share a split each read it, which a few threads would only lose by.
-    const int64_t least = wanted > 2 * kTasksPerThread ? 1 : 12;
+    // Tasks that share a split each read it, so few queries are parted only to keep threads busy.
+    const int64_t least = std::clamp<int64_t>(queries * parts * layer.heads / threads, 1, 12);
     task_queries = std::clamp(ceil_div(queries * parts, wanted), least, kTaskQueries);
   }
 
@@ -41,8 +41,6 @@ struct Task {
   Queries queries;
   int64_t end_page;  // of its last split
 };
-
-int64_t wanted_tasks(int threads) { return threads == 1 ? 1 : kTasksPerThread * threads; }
 
 class Layer {
  public:
@@ -70,8 +68,7 @@ class Layer {
     int64_t tasks = 0;
     for (int64_t i = 0; i < count; ++i) {
       const Sequence& it = step.sequences[i];
-      Share& share =
-          shares[i] = {layer_, group_, it.past, it.tokens, wanted_tasks(work_.team.size())};
+      Share& share = shares[i] = {layer_, group_, it.past, it.tokens, work_.team.size()};
       share.partials =
           work_.arena.take<std::byte>(share.parts * layer_.heads * share.queries * partial_bytes_);
       tasks += layer_.heads * share.tasks();
@@ -215,7 +212,7 @@ void execute(const Workspace& work, const Attend& operation) { Layer(work, opera
 
 int64_t attention_tasks(const KeysValues& layer, int64_t group, int64_t past, int64_t tokens,
                         int threads) {
-  return layer.heads * Share(layer, group, past, tokens, wanted_tasks(threads)).tasks();
+  return layer.heads * Share(layer, group, past, tokens, threads).tasks();
 }
 
 }  // namespace bitlathe::cpu

@@ -207,7 +207,8 @@ class RecurrentCase(DecodeCase):
 
 def cache_cases(dtypes: Iterator[torch.dtype], flags: Iterator[bool]) -> Iterator[Case]:
     groupings = deck(((1, 1), (2, 1), (9, 3), (8, 2), (5, 1), (6, 1), (14, 2)))
-    dims, extras = deck((6, 16, 40, 64, 80, 128)), deck((*get_args(Extra), "padded", "int8"))
+    dims = deck((6, 16, 40, 64, 80, 128))
+    extras: Iterator[Extra] = deck(get_args(Extra))
     batches = (
         *(((past, 1),) for past in (0, 63, 64, 600)),
         ((0, 130),),

@@ -25,7 +25,8 @@ from bitlathe_core.testing._case import (
     to_numpy,
     to_torch,
 )
-from bitlathe_core.testing._decoder_cases import AttentionCase, ProjectCase
+from bitlathe_core.testing._cache_cases import AttentionCase, RecurrentCase
+from bitlathe_core.testing._decoder_cases import ProjectCase
 from bitlathe_core.testing._weight_cases import DTYPES, WIDTHS, WeightCase
 
 PERIOD = 131
@@ -156,4 +157,6 @@ def layer_cases(shrink: int = 1) -> Iterator[Case]:
         # A step of Llama 3 8B at a long context, and a prompt.
         for past, rows in ((max(1, 4000 // shrink), 1), (0, max(2, 200 // shrink))):
             yield ProjectCase(dtype, False, rows, SHAPES[1][1] // shrink, (4, 4, 6), 16)
-            yield AttentionCase(dtype, False, (32, 8), 128, ((past, rows),), None, False)
+            yield AttentionCase(dtype, False, (32, 8), 128, ((past, rows),), None)
+            # And of Qwen3.5.
+            yield RecurrentCase(dtype, False, (2, 4, 128, 128), 4, ((0, min(rows, 40), 0),))

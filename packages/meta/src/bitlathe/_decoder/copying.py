@@ -117,7 +117,8 @@ def _recurrent_in(layer: Any, state: ops.LayerState, rows: list[PagedState]) -> 
     if isinstance(state, ops.DeltaState):
         held, sizes = layer.recurrent_states[0], (state.heads, state.key_dim, state.value_dim)
         held = _checked(held, rows, sizes, getattr(held, "dtype", None))
-        return functional.pad(held, (0, -state.value_dim % ops.STRIP)).unflatten(3, (-1, ops.STRIP))
+        padded = functional.pad(held, (0, -state.value_dim % ops.STRIP))
+        return torch.unflatten(padded, 3, (-1, ops.STRIP))
     assert isinstance(state, ops.ConvolutionState)
     if (held := layer.conv_states[0]) is not None:
         held = functional.pad(held, (state.length, 0))[..., -state.length :]

@@ -24,7 +24,7 @@ _TAKEN = {
 
 def forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Raises Declined before anything has changed."""
-    names = _parameters(float_class(type(model)))
+    names = _parameters(float_class(type(model)).forward)
     given = dict(zip(names, args, strict=False), **kwargs)
     config = model.config
     check_outputs(config, given)
@@ -55,8 +55,8 @@ def check_outputs(config: Any, given: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _parameters(kind: Any) -> list[str]:
-    parameters = inspect.signature(kind.forward).parameters.values()
+def _parameters(method: Any) -> list[str]:
+    parameters = inspect.signature(method).parameters.values()
     return [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD][1:]
 
 

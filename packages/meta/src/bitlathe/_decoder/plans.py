@@ -108,7 +108,7 @@ class BackbonePlan(Plan):
             state.advance(tokens, drafted)
         return torch.cat(results) if results[1:] else results[0]
 
-    def _both_ways(self, model: nn.Module, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _both_ways(self, model: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         positions, embeddings = torch.tensor([[0, 7]], device=self.device), {}
         for index, (argument, _, columns) in enumerate(self.description.embeddings):
             x = _noise(self, columns.width, generator)

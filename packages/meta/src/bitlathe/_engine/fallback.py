@@ -60,7 +60,7 @@ class CacheState:
 
 
 class TransformersRunner:
-    vocabulary = None
+    vocabulary: int | None = None
 
     def __init__(self, model: Any, pool: Pool, reason: str) -> None:
         self.model, self.pool, self.reason = model, pool, reason

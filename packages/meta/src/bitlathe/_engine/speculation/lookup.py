@@ -26,6 +26,8 @@ class Lookup:
         self._text = predicted + _GAP + _text(prompt)
         self._read = len(prompt)
         self._kinds = [Acceptance(prior) for prior in _PRIORS]
+        self._next = self._length = 0
+        """Where the longest match goes on, and its length."""
         self._search()
 
     def guess(self, tokens: list[int], most: int) -> list[tuple[int, float]]:
