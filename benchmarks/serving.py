@@ -48,13 +48,13 @@ class Reply(NamedTuple):
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], url: str) -> None:
         self.process = process
-        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-        self._model = self._client.models.list().data[0].id
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.model = self.client.models.list().data[0].id
 
     def ask(self, prompt: list[int], tokens: int) -> Reply:
         start, first, count = time.perf_counter(), None, None
-        for chunk in self._client.completions.create(
-            model=self._model,
+        for chunk in self.client.completions.create(
+            model=self.model,
             prompt=prompt,
             max_tokens=tokens,
             temperature=0,
@@ -65,7 +65,7 @@ class Server:
             first = first or time.perf_counter()
             count = chunk.usage.completion_tokens if chunk.usage else count
         if first is None or count != tokens:
-            raise RuntimeError(f"{self._model} gave {count} tokens of {tokens}")
+            raise RuntimeError(f"{self.model} gave {count} tokens of {tokens}")
         return Reply(start, first, time.perf_counter())
 
     def resident_megabytes(self) -> float:

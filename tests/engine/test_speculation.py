@@ -13,18 +13,10 @@ from models.zoo import quantized_with_twin
 
 from bitlathe._engine.sampling import Sampling
 from bitlathe._engine.scheduler import Scheduler
-from bitlathe._engine.speculation import drafters
 from bitlathe._engine.speculation.costs import Costs
 from bitlathe._engine.speculation.lookup import Lookup
-from bitlathe._engine.speculation.speculator import Speculator
 
 PENALIZED = Sampling(0.9, repetition_penalty=1.3, frequency_penalty=0.5, seed=5)
-
-
-@pytest.fixture(autouse=True)
-def _untimed(monkeypatch):
-    """The first guesses of the costs stand, so that no test depends on the machine's load."""
-    monkeypatch.setattr(Speculator, "timed", lambda *_: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -120,12 +112,6 @@ def test_a_draft_that_does_not_fit_is_refused_by_name():
         Scheduler(model, draft=twin)
 
 
-def spy_on_logits(monkeypatch):
-    seen, likeliest = [], drafters._likeliest
-    monkeypatch.setattr(drafters, "_likeliest", lambda it: seen.append(it.copy()) or likeliest(it))
-    return seen
-
-
 def assistant_pair(width=64):
     sizes = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "hidden_size": 32}
     text_config = copy.deepcopy(SIZES | GEMMA4 | sizes | {"num_kv_shared_layers": 2})
@@ -134,9 +120,9 @@ def assistant_pair(width=64):
 
 
 @pytest.mark.parametrize("length", [9, 70])
-def test_gemmas_assistant_has_the_logits_that_it_has_in_transformers(length, monkeypatch):
+def test_gemmas_assistant_has_the_logits_that_it_has_in_transformers(length, drafted_logits):
     (model, twin), (assistant, its_twin) = pair("Gemma4"), assistant_pair()
-    ours, theirs = spy_on_logits(monkeypatch), []
+    ours, theirs = drafted_logits, []
     sequence = ask(Scheduler(model, draft=assistant), text(length), 12)
     Alone(model).assert_same_bits(sequence)
 

@@ -15,6 +15,7 @@ import torch
 from bitlathe_core.contract import Call, DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts
 from bitlathe_core.format import StoredWeight
 from bitlathe_core.testing import _oracle
+from bitlathe_core.testing._cache_cases import AttentionCase, RecurrentCase
 from bitlathe_core.testing._case import (
     Array,
     Case,
@@ -25,7 +26,6 @@ from bitlathe_core.testing._case import (
     to_numpy,
     to_torch,
 )
-from bitlathe_core.testing._cache_cases import AttentionCase, RecurrentCase
 from bitlathe_core.testing._decoder_cases import ProjectCase
 from bitlathe_core.testing._weight_cases import DTYPES, WIDTHS, WeightCase
 

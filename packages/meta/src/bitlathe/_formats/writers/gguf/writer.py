@@ -89,7 +89,7 @@ def plan(model: Any, tokenizer: Any, mix: str | None) -> Plan:
     return Plan(architecture, keys, typed)
 
 
-def write(plan: Plan, path: Path) -> None:
+def write_header(plan: Plan, path: Path) -> None:
     writer = gguf.GGUFWriter(path, plan.architecture)
     writer.add_string(_CHECKSUM, _BLANK.decode())
     for key, value in plan.keys.items():
@@ -110,6 +110,10 @@ def write(plan: Plan, path: Path) -> None:
         writer.write_ti_data_to_file()
     finally:
         writer.close()
+
+
+def write(plan: Plan, path: Path) -> None:
+    write_header(plan, path)
     # The package's own writer needs whole tensors, and does not say why a write failed.
     with path.open("rb+") as file:
         digest = hashlib.sha256(header := file.read())
@@ -118,11 +122,11 @@ def write(plan: Plan, path: Path) -> None:
             file.write(data)
             digest.update(data)
 
-        append(bytes(-file.tell() % writer.data_alignment))
+        append(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
         for tensor, type_name in track("Writing", list(plan.tensors.values())):
             for part in _bytes(tensor, type_name):
                 append(part.numpy().data)
-            append(bytes(-file.tell() % writer.data_alignment))
+            append(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
         file.seek(header.index(_BLANK))
         file.write(digest.hexdigest().encode())
 
