@@ -105,6 +105,22 @@ def test_bad_files_are_refused(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [("Привет, мир", "cp1251"), ("こんにちは、世界。", "shift_jis"), ("你好世界", "gbk")],
+)
+def test_another_script_among_english_is_not_read_as_western(read, words, encoding):
+    text = "The quick brown fox jumps over the lazy dog.\n" * 40 + words
+    with pytest.raises(ValueError, match="line 41, is not text in UTF-8"):
+        read(text.encode(encoding), "a.txt")
+
+
+def test_a_record_with_no_text_is_named(read):
+    assert read(LINES + '{"id": 3}\n{"text": " "}\n') == TEXTS
+    (note,) = read.notes
+    assert "line 3: skipping this" in note
+
+
 def test_passages_come_from_all_over_and_lose_nothing():
     passages = spread([" ".join(map(str, range(50_000)))])
     assert sorted(map(int, " ".join(passages).split())) == list(range(50_000))

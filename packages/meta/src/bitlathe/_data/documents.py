@@ -30,7 +30,7 @@ def read_documents(path: Path, note: Callable[[str], None]) -> Iterator[Document
     blocks = _blocks(path, note)
     first = next(blocks, "")
     blocks = chain([first], blocks)
-    found = _json_documents(path, blocks) if _is_json(path, first) else _passages(blocks)
+    found = _json_documents(path, blocks, note) if _is_json(path, first) else _passages(blocks)
     documents = filter(None, found)
     if (document := next(documents, None)) is None:
         raise ValueError(f"{path} holds no text; name a file of text or JSON Lines")
@@ -76,9 +76,12 @@ def _is_cut_off(error: Exception) -> bool:
     )
 
 
-def _json_documents(path: Path, blocks: Iterator[str]) -> Iterator[Document]:
+def _json_documents(
+    path: Path, blocks: Iterator[str], note: Callable[[str], None]
+) -> Iterator[Document]:
     """A record may have a line to itself, or be spread over many."""
     text, position, earlier_lines, in_array, has_ended = "", 0, 0, False, False
+    has_skipped = False
 
     def read_more() -> None:
         """At least doubles what is left, so that a long record is parsed only a few times."""
@@ -109,7 +112,11 @@ def _json_documents(path: Path, blocks: Iterator[str]) -> Iterator[Document]:
         else:
             try:
                 record, position = _DECODER.raw_decode(text, start)
-                yield from documents_in(record)
+                documents = documents_in(record)
+                if not (any(documents) or has_skipped):
+                    has_skipped = True
+                    note(f"{path}, line {line(start)}: skipping this and any record with no text")
+                yield from documents
             except RecursionError:
                 raise refusal(start, "the record is nested too deeply; flatten it") from None
             except json.JSONDecodeError as error:

@@ -13,21 +13,31 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # Exports and terminal logs hold these, and chardet would take a short text with one for binary.
 _STRAY_CONTROLS = bytes.maketrans(b"\x1a\x1b\x1e", b"   ")
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+_OTHER_SCRIPT = re.compile(r"(?!(.)\1\1)[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+"""No Western text has these. Which code page they are in cannot be told from a few words."""
+
+
+def decoded(data: bytes, name: str) -> str:
+    """The text of a whole file."""
+    stream = io.BufferedReader(io.BytesIO(data), max(1, len(data)))
+    return "".join(decode(stream, name, lambda remark: None, lambda text: text.read()))
 
 
 def decode(
     stream: Any, name: str, note: Callable[[str], None], read: Callable[[TextIO], str]
 ) -> Iterator[str]:
     """A buffered stream's text, in the parts that `read` takes. `note` is told of any guess."""
-    has_remarked = False
+    has_remarked, lines = False, 0
     text = io.TextIOWrapper(stream, *_encoding(name, stream.peek()))
     while block := read(text):
         remark = None
         if damaged := block.count("\ufffd"):
             remark = f"{name} has at least {damaged} damaged characters, read as U+FFFD"
+        if found := _OTHER_SCRIPT.search(block):
+            line = lines + block.count("\n", 0, found.start()) + 1
+            raise _not_text(f"{name}, line {line},")
         block, count = _NOT_UTF_8.subn(_as_windows_1252, block)
-        if count > len(block) / 3:
-            raise _not_text(name)
+        lines += block.count("\n")
         if count:
             remark = f"{name} has bytes that are not UTF-8, which are read as Windows-1252"
         if remark and not has_remarked:
