@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,18 @@ def _chunks(stored: Stored) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + step), data
 
 
+def _stream(codes: Tensor, bits: int) -> Tensor:
+    """As `pack_codes`, in half the time: it closes the gaps between the eight codes in a word."""
+    if bits in (1, 2, 4, 8):
+        return codes if bits == 8 else pack_codes(codes, bits)
+    words = codes.contiguous().numpy().view(np.uint64)
+    for lane in (8, 16, 32):
+        upper = words & np.uint64(sum(2**lane - 1 << at for at in range(lane, 64, 2 * lane)))
+        words = words ^ upper | upper >> np.uint64(lane - bits * lane // 8)
+    starts = np.ndarray(words.shape, f"V{bits}", words, strides=words.strides)
+    return torch.from_numpy(starts.copy().view(np.uint8))
+
+
 def _dequantized(stored: Stored) -> Tensor:
     rows = StoredWeight(*(it[None].flatten(0, -2) for it in _packed(stored, torch.float32).stored))
     info = TYPES[stored.type.name][0].info((len(rows.codes), stored.shape[-1]), rows.scales)
@@ -71,7 +84,7 @@ def _packed(stored: Stored, dtype: torch.dtype) -> Packed:
     out = StoredWeight(*(torch.empty(info.n, size, dtype=it) for it, size in info.stored_rows))
     for rows, data in _chunks(stored):
         codes, *factors = decode(data.view(-1, stored.type.block_bytes))
-        out.codes[rows] = pack_codes(codes.view(-1, k), kind.bits)
+        out.codes[rows] = _stream(codes.view(-1, k), kind.bits)
         for target, values in zip(out[1:], factors, strict=True):
             if isinstance(values, Levels):
                 multiples, shared = (it.reshape(len(data), -1) for it in values)
