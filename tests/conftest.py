@@ -1,7 +1,17 @@
 import argparse
+import os
 import zlib
 
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """The commands keep what they quantize, which must not land among the user's files."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "BITLATHE_CACHE" not in os.environ:
+            patch.setenv("BITLATHE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def shard(text):

@@ -1,7 +1,13 @@
 """`bitlathe quantize` for other tools."""
 
+import errno
+import os
+import signal
+from pathlib import Path
+
 import gguf
 import peft
+import psutil
 import pytest
 import torch
 from formats.helpers import FIXTURES, error, logits
@@ -93,3 +99,67 @@ def test_it_refuses_before_it_reads_a_weight(run, tmp_path, out, options, change
     status, _, notes = run("quantize", source, tmp_path / out, *options)
     assert (status, message in " ".join(notes.split())) == (1, True), notes
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_source_is_kept_if_converting_it_in_place_leaves_its_tower_out(run, tmp_path):
+    source, ours = original(tmp_path / "float", name="gemma3"), tmp_path / "ours"
+    assert run("quantize", source, ours, *PLAIN)[0] == 0
+    before = (ours / "model.safetensors").read_bytes()
+    with pytest.warns(UserWarning, match="only the language|which has more than the new one"):
+        assert run("quantize", ours, ours, "--format", "mlx")[0] == 0
+    assert (ours / "before-bitlathe-1" / "model.safetensors").read_bytes() == before
+    assert hasattr(bitlathe.load(ours / "before-bitlathe-1").model, "vision_tower")
+
+
+@pytest.mark.parametrize("name", ["ours", "ours.gguf"])
+def test_a_float_model_that_we_saved_is_not_rounded_in_place(run, tmp_path, name):
+    format = "gguf" if "." in name else None
+    bitlathe.save(float_model(), tmp_path / name, format=format, tokenizer=byte_level_tokenizer())
+    status, _, notes = run("quantize", tmp_path / name, tmp_path / name, *PLAIN)
+    assert (status, "whose own weights would be lost" in notes) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["ours", "ours.gguf"])
+def test_in_place_where_an_open_file_cannot_be_renamed(run, tmp_path, monkeypatch, name):
+    assert run("quantize", original(tmp_path / "float"), tmp_path / name, *PLAIN)[0] == 0
+    replace = Path.replace
+
+    def as_on_windows(source, target):
+        if {str(source), str(target)} & {file.path for file in psutil.Process().open_files()}:
+            raise PermissionError(f"{source} is being used by another process")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    status, _, notes = run("quantize", tmp_path / name, tmp_path / name)
+    assert status == 0, notes
+    assert not list(tmp_path.rglob("before-*"))
+
+
+@pytest.mark.parametrize("name", ["out", "out/m.gguf"])
+def test_what_a_killed_export_left_is_gone_before_the_next_writes(run, tmp_path, monkeypatch, name):
+    (part := tmp_path / "out" / ".bitlathe-new-killed").mkdir(parents=True)
+    (part / "unfinished").write_text("large")
+
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    status, _, notes = run("quantize", original(tmp_path / "float"), tmp_path / name, *PLAIN)
+    assert status == 1
+    assert f"No space left on device: {str(tmp_path / 'out')!r}" in notes
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_sigterm_leaves_nothing(run, tmp_path, monkeypatch):
+    source = original(tmp_path / "float")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(signal.SIGTERM))
+    assert run("quantize", source, tmp_path / "out" / "m.gguf", *PLAIN)[0] == 128 + signal.SIGTERM
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_is_no_language_model_gets_8_bits(run, tmp_path):
+    float_model().model.save_pretrained(tmp_path / "float")
+    byte_level_tokenizer().save_pretrained(tmp_path / "float")
+    for options, bits in [([], 8), (["--bits=4"], 4)]:
+        assert run("quantize", tmp_path / "float", tmp_path / "out", *options)[0] == 0
+        assert bitlathe.load(tmp_path / "out").layers[0].mlp.up_proj.bits == bits

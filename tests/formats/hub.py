@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,12 +17,19 @@ class Hub:
     def __init__(self, folder):
         self.remote, self.cache = folder / "remote", folder / "cache"
         self.commit, self.lists_files = "a" * 40, True
+        self.requests, self.sent_bytes, self.takes_ranges = [], 0, True
+        self.refusals = {}
+        """An answer for every path that has some text."""
 
     def fetched(self):
         return sorted(path.name for path in self.cache.glob("*/snapshots/*/**/*.*"))
 
     def answer(self, path):
         """The status, headers and body."""
+        self.requests.append(path)
+        for text, refusal in self.refusals.items():
+            if text in path:
+                return *refusal, b""
         if NAME not in path:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         files = {p.relative_to(self.remote).as_posix(): p for p in self.remote.rglob("*.*")}
@@ -50,6 +58,10 @@ def serving(folder, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = hub.answer(unquote(urlsplit(self.path).path))
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and status == 200 and hub.takes_ranges:
+                status, body = 206, body[int(span[1]) : int(span[2]) + 1]
+            hub.sent_bytes += len(body) * (self.command == "GET")
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
@@ -75,7 +87,7 @@ def serving(folder, monkeypatch):
         server.shutdown()
         server.server_close()
 
-    hub.stop = stop
+    hub.stop, hub.url = stop, url
     try:
         yield hub
     finally:

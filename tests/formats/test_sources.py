@@ -3,10 +3,22 @@
 import json
 import shutil
 
+import gguf
+import numpy
 import pytest
 import torch
 import transformers
-from formats.helpers import FIXTURES, assert_is, copy, error, json_in, logits, shard, tensors_in
+from formats.helpers import (
+    FIXTURES,
+    assert_is,
+    copy,
+    error,
+    json_in,
+    logits,
+    rewrite_gguf,
+    shard,
+    tensors_in,
+)
 
 import bitlathe
 from bitlathe import CheckpointError
@@ -137,7 +149,7 @@ def test_links_to_nameless_blobs(name, tmp_path):
 
 
 def test_gguf_files_by_folder_by_name_and_with_no_suffix(tmp_path):
-    for name in ("a[1].gguf", "mmproj-f16.gguf", "sha256-0123"):
+    for name in ("a[1].gguf", "sha256-0123"):
         shutil.copy(FIXTURES / "gguf-qwen3" / "model.gguf", tmp_path / name)
     shutil.copy(FIXTURES / "awq" / "config.json", tmp_path)  # repositories keep the original's
     assert_is("gguf-qwen3", tmp_path)
@@ -148,6 +160,20 @@ def test_gguf_files_by_folder_by_name_and_with_no_suffix(tmp_path):
     assert_is("gguf-qwen2", tmp_path, filename="B.GGUF")
     with pytest.raises(CheckpointError, match=r"c\.gguf is missing"):
         bitlathe.load(tmp_path / "c.gguf")
+
+
+def test_a_model_is_told_from_its_neighbours_by_the_headers(tmp_path):
+    source = FIXTURES / "gguf-qwen3" / "model.gguf"
+    shutil.copy(source, tmp_path / "model-Q8_0-imatrix.gguf")
+    rewrite_gguf(source, tmp_path / "imatrix_unsloth.gguf", {"general.type": "imatrix"})
+    rewrite_gguf(source, tmp_path / "eyes.gguf", {"general.architecture": "clip"})
+    layers = [it.name for it in gguf.GGUFReader(source).tensors if it.name.startswith("blk.")]
+    drafter = {"blk.1.nextn.enorm.weight": (numpy.ones(4, "f4"), None)}
+    rewrite_gguf(source, tmp_path / "mtp-model.gguf", tensors=dict.fromkeys(layers) | drafter)
+    assert_is("gguf-qwen3", tmp_path)
+    shutil.copy(FIXTURES / "gguf-qwen2" / "model.gguf", tmp_path / "model.Q4_0.gguf")
+    assert_is("gguf-qwen3", f"{tmp_path}:q8_0")
+    assert_is("gguf-qwen2", f"{tmp_path}:Q4_0")
 
 
 def test_no_pickle_and_no_remote_code(tmp_path):

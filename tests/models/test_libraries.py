@@ -76,7 +76,7 @@ def test_a_diffusers_model_is_rebuilt(command, tmp_path, make):
     model.save_pretrained(tmp_path / "float")
     bitlathe.quantize(model)
     bitlathe.save(model, tmp_path / "python")
-    assert command("quantize", tmp_path / "float", tmp_path / "command")[0] == 0
+    assert command("quantize", tmp_path / "float", tmp_path / "command", "--bits=4")[0] == 0
     for name in ("python", "command"):
         loaded = bitlathe.load(tmp_path / name)
         assert type(loaded) is type(model)

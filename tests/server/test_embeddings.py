@@ -14,7 +14,7 @@ from text.chat_model import VOCABULARY, make_tokenizer
 
 import bitlathe
 from bitlathe._chat.embedding import embed
-from bitlathe._checkpoint.location import locate
+from bitlathe._checkpoint.names import locate
 from bitlathe._server.pooling import read_pooling
 
 TEXTS = ["A short one.", "A rather longer text, so that the others are padded.", "é"]

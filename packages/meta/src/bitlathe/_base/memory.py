@@ -25,7 +25,23 @@ def free_bytes(device: torch.device) -> int:
         return int(module.mem_get_info(device)[0] + unused)
     import psutil
 
-    limits = [psutil.virtual_memory().available]
+    return _within_limits(psutil.virtual_memory().available)
+
+
+def most_bytes(device: torch.device) -> int:
+    """What would be free if other programs gave way. On the host, swap counts."""
+    module = torch.get_device_module(device)
+    if device.type != "cpu" and hasattr(module, "mem_get_info"):
+        return int(module.mem_get_info(device)[1])
+    import psutil
+
+    return _within_limits(psutil.virtual_memory().total + psutil.swap_memory().free)
+
+
+def _within_limits(nbytes: int) -> int:
+    import psutil
+
+    limits = [nbytes]
     if sys.platform == "linux":
         process = psutil.Process()
         if (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ listener: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("liste
 """Called with the name of a stage, the steps that are done, and the steps in all."""
 
 
-def track(stage: str, items: Sequence[Item]) -> Iterator[Item]:
+def track(stage: str, items: Collection[Item]) -> Iterator[Item]:
     tell = listener.get() or (lambda *_: None)
     for done, item in enumerate(items):
         tell(stage, done, len(items))

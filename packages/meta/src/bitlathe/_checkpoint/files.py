@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class OpenFile:
             self.path, self._file, self._lock = path, path.open("rb"), threading.Lock()
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-        weakref.finalize(self, self._file.close)
+        self.close: Callable[[], object] = weakref.finalize(self, self._file.close)
         self._stamp = self._stat()
         self.size = self._stamp[0]
         if not self.size:

@@ -20,6 +20,7 @@ from bitlathe._checkpoint.manifest import fingerprint, our_files, record_files, 
 from bitlathe_core.errors import CheckpointError
 
 _NEW, _LOCK = ".bitlathe-new-", ".bitlathe-lock"
+_THEIRS = "files that bitlathe did not write"
 
 
 def check_writable(operation: str, folder: Path) -> None:
@@ -42,18 +43,19 @@ def check_file_writable(operation: str, path: Path) -> None:
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path, is_lossy: Callable[[Path], bool] = lambda new: False) -> Iterator[Path]:
     """Gives an empty folder to write in, whose files replace the model's if the block finishes.
 
     Files that are not the model's stay. The folder itself is never renamed, since it may be a
-    mount point or someone's working directory.
+    mount point or someone's working directory. If `is_lossy` says so of the new folder, the old
+    model is kept as if it were the user's.
     """
     with _scratch_in(folder) as new:
         yield new
-        kept = _commit(new, folder)
+        kept = _commit(new, folder, keeps_ours := is_lossy(new))
         for path in folder.glob(OLD + "*"):  # those of killed saves too
             shutil.rmtree(path, ignore_errors=True)
-    _warn_of(kept)
+    _warn_of(kept, "the old model, which has more than the new one," if keeps_ours else _THEIRS)
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def staging_file(path: Path, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
             path.replace(kept / path.name)
         new.replace(path)
         undo.pop_all()
-    _warn_of(kept)
+    _warn_of(kept, _THEIRS)
 
 
 @contextmanager
@@ -84,16 +86,18 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / _LOCK):
+            for path in folder.glob(_NEW + "*"):  # those of killed saves, which may fill the disk
+                shutil.rmtree(path, ignore_errors=True)
             new = Path(tempfile.mkdtemp(prefix=_NEW, dir=folder))
             try:
                 yield new
-                for path in folder.glob(_NEW + "*"):  # those of killed saves too
-                    shutil.rmtree(path, ignore_errors=True)
             finally:
                 shutil.rmtree(new, ignore_errors=True)
                 with suppress(OSError):  # on Windows, filelock removes it
                     (folder / _LOCK).unlink()
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(folder)  # a failed write names no file
         for path in created:
             with suppress(OSError):
                 path.rmdir()
@@ -105,10 +109,10 @@ def _free_subfolder(folder: Path) -> Path:
     return next(path for path in numbered if not os.path.lexists(path))
 
 
-def _warn_of(kept: Path | None) -> None:
+def _warn_of(kept: Path | None, what: str) -> None:
     if kept:
         names = ", ".join(sorted(path.name for path in kept.iterdir()))
-        warnings.warn(f"moved files that bitlathe did not write to {kept}: {names}", stacklevel=6)
+        warnings.warn(f"moved {what} to {kept}: {names}", stacklevel=6)
 
 
 def _leaving(new: Path, folder: Path) -> tuple[set[str], set[str]]:
@@ -134,9 +138,11 @@ def _leaving(new: Path, folder: Path) -> tuple[set[str], set[str]]:
     return ours, theirs
 
 
-def _commit(new: Path, folder: Path) -> Path | None:
+def _commit(new: Path, folder: Path, keeps_ours: bool) -> Path | None:
     """Returns the subfolder to which the user's files were moved, if any were."""
     ours, theirs = _leaving(new, folder)
+    if keeps_ours:
+        ours, theirs = set(), ours | theirs
     record_files(new)
     _flush(new, folder)
     kept = _free_subfolder(folder)

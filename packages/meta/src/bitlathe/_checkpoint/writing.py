@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bitlathe._base.progress import track
 from bitlathe._checkpoint.files import CONFIG, INDEX, WEIGHTS, write_json
 
 
@@ -37,7 +38,7 @@ def write_shards(pieces: Iterable[Piece], folder: Path, limit: int, framework: s
         shards[-1].append(piece)
         filled, total = filled + piece.nbytes, total + piece.nbytes
     weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
+    for number, shard in enumerate(track("Writing", shards), 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
         tensors = plain_tensors(shard)
         try:

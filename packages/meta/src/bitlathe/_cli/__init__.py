@@ -11,8 +11,10 @@ from bitlathe._cli.chat import chat
 from bitlathe._cli.doctor import doctor
 from bitlathe._cli.eval import evaluate
 from bitlathe._cli.generate import generate
+from bitlathe._cli.output import in_lines, listening
 from bitlathe._cli.quantize import quantize
 from bitlathe._cli.serve import serve
+from bitlathe._cli.show import show
 from bitlathe._cli.verify import verify
 from bitlathe_core.errors import BitlatheError
 
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (generate, chat, serve, quantize, bench, doctor, verify):
+for _command in (generate, chat, serve, show, quantize, bench, doctor, verify):
     app.command()(_command)
 app.command("eval")(evaluate)
 
@@ -45,7 +47,8 @@ def _options(
 
 def main() -> None:
     try:
-        app(prog_name="bitlathe")
+        with listening(in_lines()):
+            app(prog_name="bitlathe")
     except (ValueError, TypeError, OSError, ImportError, MemoryError, BitlatheError) as error:
         print(f"bitlathe: {error}", file=sys.stderr)
         sys.exit(1)

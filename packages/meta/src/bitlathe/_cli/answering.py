@@ -111,11 +111,7 @@ class LanguageModelSource:
     """A language model whose small files have been found good. Its weights load later."""
 
     def __init__(
-        self,
-        source: "ModelSource",
-        options: EngineOptions,
-        adapter: str | None,
-        is_confined: bool = False,
+        self, source: "ModelSource", options: EngineOptions, is_confined: bool = False
     ) -> None:
         from bitlathe._chat.planning import Planner
         from bitlathe._chat.prompts import Prompter
@@ -124,7 +120,7 @@ class LanguageModelSource:
         tokenizer = source.tokenizer()
         if options.chat_template is not None:
             tokenizer.chat_template = read_text(options.chat_template)
-        self._source, self._options, self._adapter = source, options, adapter
+        self._source, self._options = source, options
         self.planner: Planner = Planner(
             Prompter(tokenizer, source.config, options.context), is_confined
         )
@@ -133,7 +129,7 @@ class LanguageModelSource:
     def load(self, device: "torch.device") -> "TextEngine":
         from bitlathe._chat.text_engine import TextEngine
 
-        options, model = self._options, load_model(self._source, device, self._adapter)
+        options, model = self._options, load_model(self._source, device)
         return TextEngine(
             model,
             self.planner,
@@ -171,19 +167,15 @@ def _check_generates(command: str, source: "ModelSource") -> None:
         )
 
 
-def load_model(
-    source: "ModelSource", device: "torch.device", adapter: str | None = None
-) -> "PreTrainedModel":
+def load_model(source: "ModelSource", device: "torch.device") -> "PreTrainedModel":
     import torch
 
     from bitlathe._cli.loading import load_quantized
-    from bitlathe._models.adapters import attach_adapter, read_adapter
 
-    config = None if adapter is None else read_adapter(adapter)
     # Kernels on a CPU compute in float32, so narrower activations would only add conversions.
     dtype = torch.float32 if device.type == "cpu" else None
     model: PreTrainedModel = load_quantized(source, device, dtype)
-    return model if adapter is None else attach_adapter(model, adapter, config)
+    return model
 
 
 def read_text(file: Path) -> str:

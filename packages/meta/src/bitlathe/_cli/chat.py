@@ -56,9 +56,9 @@ def chat(
         )
         where = real_device("chat", device)
         asked = given_settings(group_size, bits=bits)
-        files = {"revision": revision, "filename": filename}
+        files = {"revision": revision, "filename": filename, "adapter": adapter}
         source = ModelSource("chat", model, asked, exact, **files)
-        language_model = answering.LanguageModelSource(source, settings, adapter)
+        language_model = answering.LanguageModelSource(source, settings)
     prompter = language_model.planner.prompter
     conversation = Conversation(language_model.planner, system, reasoning_effort)
     conversation.plan("a", Options())  # tries the template and system prompt before the model loads

@@ -73,9 +73,9 @@ def generate(
         schema = None if json_schema is None else Format.of_schema(answering.read_text(json_schema))
         where = real_device("generate", device)
         asked = given_settings(group_size, bits=bits)
-        files = {"revision": revision, "filename": filename}
+        files = {"revision": revision, "filename": filename, "adapter": adapter}
         source = ModelSource("generate", model, asked, exact, **files)
-        language_model = answering.LanguageModelSource(source, settings, adapter)
+        language_model = answering.LanguageModelSource(source, settings)
     planner = language_model.planner
     if prompt == "-":
         prompt = terminal.read_all(planner.prompter.most_characters)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from bitlathe._base import progress
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES = 5
 
 
 def write(text: str, errors: str = "replace") -> None:
@@ -33,8 +33,38 @@ def note(text: str) -> None:
 
 
 @contextmanager
+def listening(listener: Callable[[str, int, int], None]) -> Iterator[None]:
+    token = progress.listener.set(listener)
+    try:
+        yield
+    finally:
+        progress.listener.reset(token)
+
+
+def in_lines() -> Callable[[str, int, int], None]:
+    """A listener for a pipe or a log, which is silent about a stage that is soon over."""
+    started = printed = time.monotonic()
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal started, printed
+        now = time.monotonic()
+        if not done:
+            started = printed = now
+        elif done < total and now - printed >= _SECONDS_BETWEEN_LINES:
+            printed = now
+            note(f"{stage}: {_left(now - started, done, total)}")
+
+    return show
+
+
+def _left(seconds: float, done: int, total: int) -> str:
+    minutes, seconds = divmod(round(seconds * (total - done) / done), 60)
+    return f"{done}/{total}, {minutes}:{seconds:02} left"
+
+
+@contextmanager
 def working(description: str) -> Iterator[None]:
-    """A progress bar on a terminal, which follows transformers' loops; elsewhere, one line."""
+    """One bar on a terminal, which follows transformers' loops too; elsewhere, lines."""
     from transformers.utils import logging
 
     console = Console(stderr=True)
@@ -43,13 +73,16 @@ def working(description: str) -> Iterator[None]:
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task(description, total=None)
 
+    def show(stage: str, done: int, total: int) -> None:
+        bar.update(task, description=stage, completed=done, total=total, refresh=done == total)
+
     def follow(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_ours = args and kwargs.get("desc") == "Loading weights"
-        return bar.track(args[0], task_id=task) if is_ours else factory(*args, **kwargs)
+        return progress.track(description, args[0]) if is_ours else factory(*args, **kwargs)
 
     previous = logging.set_tqdm_hook(follow)
     try:
-        with bar:
+        with bar, listening(in_lines() if bar.disable else show):
             yield
     finally:
         logging.set_tqdm_hook(previous)
@@ -72,16 +105,11 @@ def showing_progress() -> Iterator[None]:
             if bar.disable:
                 note(f"{stage}...")
             return
-        minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
-        left = f"{done}/{total}, {minutes}:{seconds:02} left"
+        left = _left(now - started, done, total)
         bar.update(bar.task_ids[-1], completed=done, left=left if done < total else "done")
         if bar.disable and done < total and (done == 1 or now - printed >= _SECONDS_BETWEEN_LINES):
             printed = now
             note(f"{stage}: {left}")
 
-    token = progress.listener.set(show)
-    try:
-        with bar:
-            yield
-    finally:
-        progress.listener.reset(token)
+    with bar, listening(show):
+        yield

@@ -1,5 +1,9 @@
 """`bitlathe quantize`"""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -57,7 +61,6 @@ def quantize(
     from bitlathe._cli.loading import load_float, load_quantized
     from bitlathe._cli.output import note, working
     from bitlathe._models import converting
-    from bitlathe._models.adapters import read_adapter
     from bitlathe._models.calibrating import read_calibration
     from bitlathe._models.sources import ModelSource
     from bitlathe._quantizer.sampling import is_causal
@@ -76,7 +79,9 @@ def quantize(
     target = out.expanduser()
     format = converting.format_of(target, format, gguf_type)
     converting.check_destination(target, format)
-    source = ModelSource("quantize", model, asked, revision=revision, filename=filename)
+    files = {"revision": revision, "filename": filename, "adapter": adapter}
+    source = ModelSource("quantize", model, asked, False, **files)
+    converting.check_keeps_source(source, target)
     if format is not None and source.is_quantized and (gguf_type or adapter):
         raise ValueError(
             f"quantize: {model} is already quantized, and keeps its codes; leave out "
@@ -84,11 +89,10 @@ def quantize(
         )
     if format is not None and not source.is_quantized:  # it is rounded onto the format's grid
         asked |= given_settings(None, format=format, gguf_type=gguf_type)
-        source = ModelSource("quantize", model, asked, revision=revision, filename=filename)
+        source = ModelSource("quantize", model, asked, False, **files)
     if format is not None:
         converting.check_exportable(source, format)
     source.check_is_float_for("quantize", calibration, average_bits)
-    adapter_config = None if adapter is None else read_adapter(adapter)
     if calibration is None:
         calibration = "none"
         if not source.is_quantized and is_causal(source.kind, source.config):
@@ -97,20 +101,28 @@ def quantize(
             note(f"a {source.kind.__name__} cannot write its own text, so it is not calibrated")
     inputs = read_calibration(source, calibration, calibration_tokens, note)
     if inputs is None and average_bits is None and adapter is None:
-        network = load_quantized(source, where, None)
+        network = load_quantized(source, where, None, keeps=False)
     else:
-        network = load_float(source, where, None)
-        if adapter is not None:
-            network = converting.merged(network, adapter, adapter_config)
+        network = converting.merged(load_float(source, where, None), source)
         if asked or not source.is_quantized:
             calibrating.quantize_loaded(
                 network, source, inputs, average_bits, is_as_stored=adapter is None
             )
     if source.is_quantized and not (asked or format) and (floats := source.float_layers(network)):
         note(f"{floats} layers stay in float; to pack them, quantize {out} with --bits")
-    with working("Writing"):
-        converting.write(network, source, target, format, is_changed=adapter is not None)
+    with working("Writing"), _ending_cleanly():
+        converting.write(network, source, target, format)
     note(f"wrote {out}")
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """SIGTERM would otherwise leave the unfinished files on the disk."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _widths(entries: list[str] | None) -> dict[str, int] | None:

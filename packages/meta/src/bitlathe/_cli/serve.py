@@ -82,12 +82,12 @@ def serve(
 
     def opened(source: ModelSource, is_first: bool) -> Callable[[], Served]:
         """Checks a model's small files, and returns what loads the rest."""
-        longest, tuning = (context, adapter) if is_first else (None, None)
+        longest = context if is_first else None
         if not generates(source):
-            load = partial(answering.load_model, source, where, tuning)
+            load = partial(answering.load_model, source, where)
             return open_encoder(source, longest, load)
         options = replace(settings, context=longest)
-        language_model = answering.LanguageModelSource(source, options, tuning, is_confined=True)
+        language_model = answering.LanguageModelSource(source, options, is_confined=True)
         if language_model.planner.has_template:
             sandbox.start()
         return lambda: LanguageModel(source.name, language_model.load(where))
@@ -96,7 +96,7 @@ def serve(
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note(f"warning: anyone who can reach {host} can use this model; set --api-key")
         with answering.starting():
-            files = {"revision": revision, "filename": filename}
+            files = {"revision": revision, "filename": filename, "adapter": adapter}
             sources = [ModelSource("serve", models[0], asked, exact, **files)]
             sources += [ModelSource("serve", name, {}, exact) for name in models[1:]]
             _check_language_models([it.name for it in sources if generates(it)], settings)

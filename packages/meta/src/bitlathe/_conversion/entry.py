@@ -92,6 +92,8 @@ class Checkpoint:
     """Those of its quantization, or a GGUF file's metadata."""
     entries: dict[str, Entry]
     """By the names that a float checkpoint of the model has."""
+    files: Sequence[str] = ()
+    """Those of its weights, in its folder."""
 
     @property
     def origin(self) -> Path:
@@ -103,8 +105,17 @@ class Checkpoint:
         return self.format == METHOD
 
     @property
+    def is_float(self) -> bool:
+        """Whether it is a float model's own folder, or a GGUF file of floats."""
+        return self.format == FLOAT or (self.format == "gguf" and not self.is_quantized)
+
+    @property
     def is_quantized(self) -> bool:
         return any(entry.kind or entry.expansion for entry in self.entries.values())
+
+    def close(self) -> None:
+        """Its entries cannot be read afterwards. Windows renames no file that is open."""
+        self.folder.close()
 
 
 def packed_bytes(shape: Sequence[int], bits: int) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from bitlathe._checkpoint.files import OpenFile
 from bitlathe._checkpoint.location import Folder
 from bitlathe._conversion.entry import FLOAT, Checkpoint, Entry
 from bitlathe._conversion.settings import Settings
@@ -71,7 +72,7 @@ def add_float_drafter(model: PreTrainedModel, files: Sequence[Path]) -> Match | 
     safetensors = [file for file in files if file.suffix == ".safetensors"]
     if not (family and family.drafter and safetensors):
         return None
-    return add_drafter(model, Tensors(safetensors).with_rest(()))
+    return add_drafter(model, Tensors([*map(OpenFile, safetensors)]).with_rest(()))
 
 
 def read_drafter(model: PreTrainedModel, match: Match, device: torch.device) -> None:

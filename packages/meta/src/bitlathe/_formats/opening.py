@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
-import os
 import time
-from pathlib import Path, PurePosixPath
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +13,18 @@ import torch
 from bitlathe._checkpoint.companions import module_files, tokenizer_files
 from bitlathe._checkpoint.files import CONFIG, EXPORT, GENERATION, KEPT, METHOD, OLD, OpenFile
 from bitlathe._checkpoint.limits import read_config
-from bitlathe._checkpoint.location import Folder, Source, locate
+from bitlathe._checkpoint.location import Folder, Source
+from bitlathe._checkpoint.names import Found, find
 from bitlathe._conversion.entry import FLOAT, Checkpoint
 from bitlathe._conversion.settings import Settings
 from bitlathe._formats.mlx_models import restore
-from bitlathe._formats.selection import fetch_weights, ggufs_in, only_model, safetensors_in
+from bitlathe._formats.selection import (
+    choose_gguf,
+    float_names,
+    ggufs_in,
+    safetensors_in,
+    weight_names,
+)
 from bitlathe._formats.tensors import Tensors
 from bitlathe._weight.checks import check_version
 from bitlathe_core import require_package
@@ -52,20 +59,29 @@ _ATTEMPTS, _PAUSE = 200, 0.01
 
 
 def open_checkpoint(source: Source, revision: str | None, filename: str | None) -> Checkpoint:
+    return open_found(find(source, revision, filename))
+
+
+def open_found(found: Found, *, headers_only: bool = False) -> Checkpoint:
     """Reads the config and the headers, and holds the files open. A float model has no entries.
 
-    It takes no lock. If a save replaces the files meanwhile, it starts again.
+    With `headers_only` no weights are downloaded, and only a GGUF file has entries.
     """
-    source, filename = _split(source, filename)
-    folder = locate(source, revision)
-    if filename is not None and _is_gguf(folder.path / filename):
-        return _open_gguf(folder, filename)
+    with found.folder.explaining(), torch.device("cpu"):
+        folder, filename, tag = found
+        if tag or (filename is not None and _is_gguf(folder.path / filename)):
+            return _open_gguf(found, headers_only)
+        return _open_folder(found, headers_only)
+
+
+def _open_folder(found: Found, headers_only: bool) -> Checkpoint:
+    """It takes no lock. If a save replaces the files meanwhile, it starts again."""
+    folder = found.folder
     folder.fetch([CONFIG])
     for _ in range(_ATTEMPTS):
         before, listing = stamp(folder.path / CONFIG), stamp(folder.path)
         try:
-            with torch.device("cpu"):
-                checkpoint = _open(folder, filename, before)
+            checkpoint = _open(found, before, headers_only)
         except CheckpointError:
             is_saving = before is None and (
                 any(folder.path.glob(OLD + "*")) or stamp(folder.path) != listing
@@ -92,12 +108,13 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _open(folder: Folder, filename: str | None, config_stamp: object) -> Checkpoint:
+def _open(found: Found, config_stamp: object, headers_only: bool) -> Checkpoint:
+    folder, filename, _ = found
     path = folder.path / CONFIG
     config = read_config(path) if config_stamp else {}
     is_ours = Settings(path, config).section("quantization_config").get("quant_method") == METHOD
-    if not (is_ours or filename) and (ggufs := ggufs_in(folder)) and not safetensors_in(folder):
-        return _open_gguf(folder, only_model(folder, ggufs))
+    if not (is_ours or filename) and ggufs_in(folder) and not safetensors_in(folder):
+        return _open_gguf(found, headers_only)
     method, settings = _detect(folder, Settings(path, config))
     if filename and (method in (FLOAT, METHOD) or not filename.endswith(".safetensors")):
         raise CheckpointError(
@@ -111,34 +128,22 @@ def _open(folder: Folder, filename: str | None, config_stamp: object) -> Checkpo
     location, entries = folder.path, {}
     if method == METHOD:
         check_version(str(path), settings.get("format_version"))
-    if method != FLOAT:
+    if folder.revision and not headers_only:  # from the same commit, for `save` to copy
+        tokenizer_files(folder)
+        module_files(folder)
+    if method == FLOAT:
+        names = float_names(folder, config)
+    else:
+        names = weight_names(folder, filename, trust_index=method == METHOD)
+    if method != FLOAT and not headers_only:
+        folder.download(names)
         reader = importlib.import_module(f"bitlathe._formats.{READERS[method]}")
-        tensors = Tensors(fetch_weights(folder, filename, trust_index=method == METHOD))
+        tensors = Tensors([folder.open(name) for name in names])
         location, entries = tensors.location, tensors.with_rest(reader.read(settings, tensors))
         if method == "mlx":
             config, entries = restore(Settings(path, config), entries)
-    if folder.revision:  # from the same commit as the weights, for `save` to copy
-        tokenizer_files(folder)
-        module_files(folder)
     plain = _without_quantization(config)
-    return Checkpoint(method, folder, location, path, plain, generation, settings, entries)
-
-
-def _split(source: Source, filename: str | None) -> tuple[Source, str | None]:
-    """A file as its folder and its name. Links stay unresolved: a cache's lead to bare blobs."""
-    if filename is not None:
-        if not isinstance(filename, str):
-            raise TypeError(f"filename must be a string, got {filename!r}")
-        name = PurePosixPath(filename.replace("\\", "/"))
-        if not name.name or name.is_absolute() or ".." in name.parts:
-            raise ValueError(f"filename must name a file inside {source}, got {filename!r}")
-        return source, str(name)
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if not path.is_dir() and (os.path.lexists(path) or path.suffix.lower() == ".gguf"):
-            OpenFile(path)  # says what is wrong with a file that is missing or empty
-            return path.parent, path.name
-    return source, None
+    return Checkpoint(method, folder, location, path, plain, generation, settings, entries, names)
 
 
 def _is_gguf(path: Path) -> bool:
@@ -148,12 +153,15 @@ def _is_gguf(path: Path) -> bool:
     )
 
 
-def _open_gguf(folder: Folder, filename: str) -> Checkpoint:
+def _open_gguf(found: Found, headers_only: bool) -> Checkpoint:
     require_package("gguf", ">=0.17", module="gguf", fix='pip install "bitlathe[models]"')
     from bitlathe._formats.gguf.reader import open_gguf
 
-    with torch.device("cpu"):
-        return open_gguf(folder, [OpenFile(path) for path in fetch_weights(folder, filename)])
+    folder = found.folder
+    names = weight_names(folder, found.filename or choose_gguf(folder, found.tag))
+    if not headers_only:
+        folder.download(names)
+    return replace(open_gguf(folder, [folder.open(name) for name in names]), files=names)
 
 
 def _detect(folder: Folder, config: Settings) -> tuple[str, Settings]:

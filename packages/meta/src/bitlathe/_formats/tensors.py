@@ -88,11 +88,11 @@ def _table(file: OpenFile) -> list[Stored]:
 
 
 class Tensors:
-    def __init__(self, files: Sequence[Path]) -> None:
-        self.location = files[0].parent if files[1:] else files[0]
+    def __init__(self, files: Sequence[OpenFile]) -> None:
+        self.location = files[0].path.parent if files[1:] else files[0].path
         self.left: dict[str, Stored] = {}
         """Those that no reader has taken."""
-        for file in [OpenFile(path) for path in files]:
+        for file in files:
             for stored in _table(file):
                 if (other := self.left.setdefault(stored.name, stored)) is not stored:
                     raise CheckpointError(f"{stored.name} is in both {other.file} and {file.path}")

@@ -11,7 +11,6 @@ from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.manifest import saved_description, weight_files
 from bitlathe._models import exporting
-from bitlathe._models.adapters import wrap_with_adapter
 from bitlathe._models.saving import write_model
 from bitlathe._models.skeleton import skeleton
 from bitlathe._models.sources import ModelSource
@@ -34,7 +33,9 @@ def check_destination(out: Path, format: str | None) -> None:
     exporting.check_target("quantize", out, format)
     if format == "gguf":
         if os.path.lexists(out) and not exporting.writer(format).is_ours(out):
-            raise FileExistsError(f"quantize: bitlathe did not write {out}; name another file")
+            raise FileExistsError(
+                f"quantize: bitlathe did not write {out} as it now is; name another file"
+            )
     elif ((out / CONFIG).exists() or weight_files(out)) and not saved_description(out):
         raise FileExistsError(
             f"quantize: {out} holds a model that bitlathe did not write, whose place there would "
@@ -46,30 +47,44 @@ def check_exportable(source: ModelSource, format: str) -> None:
     """Finds what a writer would refuse in the model's settings, names and tokenizer."""
     empty = skeleton(source.checkpoint, None)
     if format == "gguf":
-        exporting.plan_gguf(empty, exporting.tokenizer_of(source))
+        # An adapter's tokenizer may have tokens that the model has yet to get.
+        exporting.plan_gguf(
+            empty, None if _tuned_tokenizer(source) else exporting.tokenizer_of(source)
+        )
     else:
         exporting.plan_folder(empty, format)
 
 
-def merged(model: Any, adapter: str, config: Any) -> Any:
-    """The model with an adapter added to its weights. The layers that it changes become floats."""
-    return wrap_with_adapter(model, adapter, config).merge_and_unload().eval()
+def check_keeps_source(source: ModelSource, out: Path) -> None:
+    """Converting in place is allowed where nothing is rounded or merged."""
+    is_same = out.exists() and out.samefile(source.checkpoint.origin)
+    if is_same and (source.adapter or not source.is_quantized):
+        raise FileExistsError(
+            f"quantize: {out} is the model itself, whose own weights would be lost; name another"
+        )
 
 
-def write(
-    model: Any, source: ModelSource, out: Path, format: str | None, *, is_changed: bool
-) -> None:
-    """`is_changed` says that the model is no longer the one that the source names."""
+def merged(model: Any, source: ModelSource) -> Any:
+    """The model with the source's adapter added to its weights."""
+    return source.adapter.merge(model, _tuned_tokenizer(source)) if source.adapter else model
+
+
+def _tuned_tokenizer(source: ModelSource) -> Any:
+    return source.tokenizer() if source.adapter and source.adapter.changes_tokenizer else None
+
+
+def write(model: Any, source: ModelSource, out: Path, format: str | None) -> None:
+    source.checkpoint.close()  # `out` may be the source
     if format == "gguf":
-        exporting.write_gguf(model, out, exporting.tokenizer_of(source))
+        exporting.write_gguf(model, out, _tuned_tokenizer(source) or exporting.tokenizer_of(source))
         return
     if is_pretrained(model) and not source.is_quantized:
         vars(model.config).pop(ORIGIN, None)  # that of a model that was dequantized
         # People publish this folder, so a path on this machine must stay out of it.
         is_on_hub = source.checkpoint.folder.revision is not None
-        if is_on_hub and not (source.filename or source.revision or is_changed):
+        if is_on_hub and not (source.filename or source.revision or source.adapter):
             setattr(model.config, ORIGIN, source.name)
-    write_model(model, out, None, 10**9, format, keep_tokenizer=False)
+    write_model(model, out, _tuned_tokenizer(source), 10**9, format, keep_tokenizer=False)
 
 
 def original_of(

@@ -83,6 +83,6 @@ def with_modules(checkpoint: Checkpoint, model: nn.Module) -> Checkpoint:
     entries = {f"{inner[0]}.{name}": entry for name, entry in checkpoint.entries.items()}
     for module, subfolder in module_folders(folder).items():
         for name in folder.fetch([f"{subfolder}/{WEIGHTS}"]):
-            found = Tensors([folder.path / name]).with_rest(())
+            found = Tensors([folder.open(name)]).with_rest(())
             entries |= {f"{module}.{key}": entry for key, entry in found.items()}
     return replace(checkpoint, entries=entries)

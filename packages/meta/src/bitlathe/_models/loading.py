@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bitlathe._base.arguments import check_flag, check_float_dtype, check_model
 from bitlathe._base.devices import usable_device
 from bitlathe._base.extras import is_pretrained
+from bitlathe._base.progress import track
 from bitlathe._checkpoint.location import Source
 from bitlathe._conversion.entry import FLOAT, Checkpoint
 from bitlathe._formats.matching import Match
@@ -86,9 +87,8 @@ def fill(
             )
     values: dict[str, Tensor] = {}
     # The largest come first, so that their scratch memory does not add to the peak.
-    for name in sorted(
-        dict.fromkeys(match.sources.values()), key=lambda n: -match.state[n].numel()
-    ):
+    names = sorted(dict.fromkeys(match.sources.values()), key=lambda n: -match.state[n].numel())
+    for name in track("Loading", names):
         if header := match.headers.get(name):
             weight = header.on_meta() if weights_on_meta else match.weight(name, device)
             values[name] = header.wrap(weight, dtypes.get(name), exact)._as_parameter()

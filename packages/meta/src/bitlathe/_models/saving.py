@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from bitlathe._base.extras import is_pretrained
 from bitlathe._checkpoint.companions import module_files, tokenizer_files
 from bitlathe._checkpoint.description import describe
 from bitlathe._checkpoint.files import CONFIG, EXPORT, GENERATION, README, write_json
-from bitlathe._checkpoint.location import Folder, Source, locate
+from bitlathe._checkpoint.location import Folder, Source
 from bitlathe._checkpoint.manifest import (
     description_in,
     fingerprint,
@@ -27,10 +29,12 @@ from bitlathe._checkpoint.manifest import (
     saved_config,
     saved_description,
 )
+from bitlathe._checkpoint.names import locate
 from bitlathe._checkpoint.staging import staging
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import write_shards
 from bitlathe._families.rwkv import as_trained
+from bitlathe._formats.opening import open_checkpoint
 from bitlathe._models.exporting import check_target, plan_folder, write_gguf
 from bitlathe._models.libraries import inner_transformer, is_diffusers
 from bitlathe.nn._tensor import QuantizedTensor
@@ -121,7 +125,7 @@ def write_model(
         else:
             config, pieces = plan_folder(model, format)
     extras = {} if tokenizer is None else {"tokenizer_given": True}
-    with staging(path) as new:
+    with staging(path, lambda new: _loses_part_of_source(model, path, new)) as new:
         if format is None:
             _write_config(model, state, {"tied": tied} | extras, new)
         else:
@@ -141,6 +145,22 @@ def write_model(
         elif keep_tokenizer and outer is model:
             _spare_users_tokenizer(path, new)
         (new / README).write_text(_readme(model, format), "utf-8")
+
+
+def _loses_part_of_source(model: Any, folder: Path, new: Path) -> bool:
+    """Whether the model would replace its own source with less, such as no vision tower."""
+    origin = Path(getattr(model, "name_or_path", None) or new)
+    if not (origin.is_dir() and origin.samefile(folder) and saved_description(folder)):
+        return False
+    try:
+        return _count_values(new) < _count_values(folder)
+    except CheckpointError:  # nothing shows that the old one can be spared
+        return True
+
+
+def _count_values(folder: Path) -> int:
+    with closing(open_checkpoint(folder, None, None)) as checkpoint:
+        return sum(math.prod(entry.shape) for entry in checkpoint.entries.values())
 
 
 def _readme(model: Any, format: str | None) -> str:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import re
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,15 +13,19 @@ from safetensors import SafetensorError
 
 from bitlathe._base.arguments import check_bits, check_group_size
 from bitlathe._base.extras import require_transformers
-from bitlathe._checkpoint.companions import VOCABULARIES, module_folders, tokenizer_files
+from bitlathe._checkpoint.companions import MODULES, module_folders
 from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.location import Folder
+from bitlathe._checkpoint.names import find
 from bitlathe._conversion.entry import FLOAT, Checkpoint
 from bitlathe._formats.additions import add_float_drafter, read_drafter
-from bitlathe._formats.opening import open_checkpoint, stamp
+from bitlathe._formats.opening import open_found, stamp
+from bitlathe._models.adapters import Adapter
 from bitlathe._models.loading import fill
 from bitlathe._models.quantizing import quantize
+from bitlathe._models.sizing import check_fits, size_of
 from bitlathe._models.skeleton import model_class, skeleton
+from bitlathe._models.tokenizers import read_tokenizer
 from bitlathe._quantizer.plan import QuantizeOptions, make_plan
 from bitlathe_core.errors import CheckpointError
 
@@ -40,6 +42,7 @@ class ModelSource:
         *,
         revision: str | None = None,
         filename: str | None = None,
+        adapter: str | None = None,
     ) -> None:
         check_bits(command, asked.get("bits", 4), "--bits")
         check_group_size(command, asked.get("group_size"))
@@ -47,7 +50,12 @@ class ModelSource:
         require_transformers()
         self.command, self.name, self.asked = command, name, asked
         self.revision, self.filename = revision, filename
-        self.checkpoint = checkpoint = open_checkpoint(name, revision, filename)
+        self.adapter = None if adapter is None else Adapter(adapter)
+        found = find(name, revision, filename)
+        found.folder.before_download = lambda: self._check_fits(
+            open_found(found, headers_only=True)
+        )
+        self.checkpoint = checkpoint = open_found(found)
         self._stamp = stamp(checkpoint.folder.path / CONFIG)
         self.is_quantized = checkpoint.is_quantized
         stored = _stored_settings(checkpoint) if checkpoint.is_ours else {}
@@ -61,34 +69,42 @@ class ModelSource:
         if self.is_quantized and asked:
             self.settings = QuantizeOptions(**stored | dict(asked), exact=exact)
         self.kind, self.config = model_class(checkpoint)
+        if not (self.is_quantized or asked.keys() & {"bits", "format"}):
+            bits = default_bits(checkpoint, self.kind)
+            self.settings = QuantizeOptions(bits, **asked, exact=exact)
+
+    @property
+    def is_language_model(self) -> bool:
+        return _is_language_model(self.checkpoint, self.kind)
 
     def tokenizer(self) -> Any:
+        """The adapter's, if it has one."""
+        folder, adapter = self.checkpoint.folder, self.adapter
+        if adapter and adapter.has_vocabulary:
+            return adapter.tokenizer(self.config)
         if self.checkpoint.format == "gguf":
             from bitlathe._formats.gguf.tokenizer import build_tokenizer
 
-            return build_tokenizer(self.checkpoint.settings)
-        from transformers import AutoTokenizer
-
-        folder = self.checkpoint.folder
-        names = tokenizer_files(folder)
-        if not {*VOCABULARIES, "tokenizer_config.json"} & set(names):  # transformers would not say
-            raise CheckpointError(f"{self.name} has no tokenizer; save one in its folder")
-        # transformers would take a byte-order mark for text, and needs a path in UTF-8.
-        with tempfile.TemporaryDirectory() as clean:
-            for name in names:
-                Path(clean, name).parent.mkdir(exist_ok=True)
-                content = (folder.path / name).read_bytes()
-                Path(clean, name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
+            tokenizer = build_tokenizer(self.checkpoint.settings)
+        else:
+            tokenizer = read_tokenizer(folder, self.name, self.config)
             if stamp(folder.path / CONFIG) != self._stamp:
                 raise CheckpointError(f"{self.name} was saved again while it was being loaded")
-            try:
-                options = {"config": self.config, "trust_remote_code": False}
-                tokenizer = AutoTokenizer.from_pretrained(clean, **options)
-                _restore_splitting(tokenizer, Path(clean, "tokenizer.json"))
-            except Exception as error:  # the tokenizers library raises plain Exceptions
-                message = f"the tokenizer of {self.name} is unreadable: {error}"
-                raise CheckpointError(message) from error
-        return tokenizer
+        return adapter.adapt(tokenizer) if adapter else tokenizer
+
+    def files(self) -> list[Path]:
+        """Those of its weights, which are downloaded now if they are floats on the Hub."""
+        folder, names = self.checkpoint.folder, self.checkpoint.files
+        with folder.explaining():
+            folder.download(names)
+            for name in names:
+                folder.open(name).close()  # says what is wrong with one that is missing or empty
+        return [folder.path / name for name in names]
+
+    def _check_fits(self, checkpoint: Checkpoint) -> None:
+        bits = default_bits(checkpoint, model_class(checkpoint)[0]) if checkpoint.is_float else 4
+        settings = QuantizeOptions(**{"bits": bits, **self.asked})
+        check_fits(self.command, self.name, size_of(checkpoint, settings))
 
     def check_is_float_for(
         self, command: str, calibration: str | None, average: float | None
@@ -102,6 +118,7 @@ class ModelSource:
 
     def load(self, device: torch.device, dtype: torch.dtype | None) -> Any:
         """The quantized model. Given settings also pack the float layers of one of our folders."""
+        self._check_fits(self.checkpoint)
         # Floats are cast afterwards, or each would be read into a wider copy first.
         if self.checkpoint.format == FLOAT and not isinstance(self.config, dict):
             from bitlathe.transformers import BitlatheConfig
@@ -146,7 +163,7 @@ class ModelSource:
         from bitlathe._base.transformers_internals import BUILDING
 
         kind, folder, empty = self.kind, self.checkpoint.folder, skeleton(self.checkpoint, None)
-        source = folder.name if folder.revision else str(folder.path)
+        files = self.files()
         if isinstance(self.config, dict):
             options = {}
         else:
@@ -159,14 +176,13 @@ class ModelSource:
         try:
             with BUILDING:
                 model, info = kind.from_pretrained(
-                    source, revision=folder.revision, output_loading_info=True, **options
+                    str(folder.path), output_loading_info=True, **options
                 )
         except (SafetensorError, RuntimeError) as error:
             raise CheckpointError(f"the weights of {self.name} cannot be read: {error}") from error
         self._check_keys(info["missing_keys"], sorted(info["unexpected_keys"]))
         if isinstance(self.config, dict):
             return model.to(device)
-        files = sorted(folder.path.glob("model*.safetensors"))
         if "quantization_config" not in options and (drafter := add_float_drafter(model, files)):
             read_drafter(model, drafter, device)
         if self.checkpoint.generation is not None and model.can_generate():
@@ -190,19 +206,14 @@ class ModelSource:
             )
 
 
-def _restore_splitting(tokenizer: Any, file: Path) -> None:
-    """transformers gives some classes GPT-2's way to split text, whatever their file says.
+def default_bits(checkpoint: Checkpoint, kind: Any) -> int:
+    """At 4 bits an embedder no longer matches an existing index, and a transcriber mishears."""
+    return 4 if _is_language_model(checkpoint, kind) else 8
 
-    SmolLM2 names such a class, but was trained with its file's steps, which llama.cpp has too.
-    """
-    from tokenizers import Tokenizer
-    from tokenizers.pre_tokenizers import ByteLevel, Sequence
 
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend and isinstance(backend.pre_tokenizer, ByteLevel) and file.is_file():
-        steps = Tokenizer.from_file(str(file)).pre_tokenizer
-        if isinstance(steps, Sequence):  # a lone ByteLevel follows the config's add_prefix_space
-            backend.pre_tokenizer = steps
+def _is_language_model(checkpoint: Checkpoint, kind: Any) -> bool:
+    writes = getattr(kind, "main_input_name", None) == "input_ids" and kind.can_generate()
+    return bool(writes and (checkpoint.format == "gguf" or not checkpoint.folder.fetch([MODULES])))
 
 
 def _stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:

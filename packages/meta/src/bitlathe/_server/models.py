@@ -12,7 +12,7 @@ from bitlathe._chat.prompts import Prompter
 from bitlathe._chat.text_engine import TextEngine
 from bitlathe._checkpoint.location import Folder
 from bitlathe._models.sources import ModelSource
-from bitlathe._server.pooling import MODULES, Pooling, read_pooling
+from bitlathe._server.pooling import Pooling, read_pooling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -62,9 +62,7 @@ def generates(source: ModelSource) -> bool:
             f"serve: {source.name} is a {kind.__name__}; name a language model, a model that "
             "embeds text, or a cross-encoder with one label"
         )
-    if source.checkpoint.format == "gguf":
-        return True
-    return bool(kind.can_generate() and not source.checkpoint.folder.fetch([MODULES]))
+    return source.is_language_model
 
 
 def open_encoder(

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 
 from bitlathe._base import transformers_internals as internals
-from bitlathe._checkpoint.files import CONFIG, METHOD
+from bitlathe._checkpoint.files import CONFIG, METHOD, OpenFile
 from bitlathe._checkpoint.location import Folder
 from bitlathe._conversion.entry import Checkpoint
 from bitlathe._conversion.settings import Settings
@@ -159,7 +159,7 @@ class FromStored(Loading):
             raise CheckpointError(
                 "a quantized model loads from its folder; for a state dict, use load_state_dict"
             )
-        folder, tensors = Folder(files[0].parent), Tensors(files)
+        folder, tensors = Folder(files[0].parent), Tensors([*map(OpenFile, files)])
         settings = Settings(folder.path / CONFIG, config.to_dict())
         entries = tensors.with_rest(native.read(settings, tensors))
         stored = Checkpoint(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from bitlathe._checkpoint.files import OpenFile
 from bitlathe._conversion.gguf.ollama import TOWERS, Blob
 from bitlathe._conversion.settings import Settings
@@ -27,3 +29,17 @@ def read_metadata(file: OpenFile) -> tuple[Settings, list[Stored]]:
             values[_TOKENS].count = min(values[_TOKENS].count, tensor.shape[0])
     kept = [it._replace(name=blob.names[it.name]) for it in tensors if not TOWERS.match(it.name)]
     return Settings(file.path, values), kept
+
+
+def is_model(file: OpenFile) -> bool:
+    """As opposed to what is published beside one, such as its projector for images."""
+    values, tensors = read_header(file)
+    names = [tensor.name for tensor in tensors]
+    drafts = any(".nextn." in name for name in names) and not values.get("split.count")
+    return not (
+        values.get("general.type") in ("imatrix", "mmproj", "adapter")
+        or re.search(
+            r"^(clip|eagle\d*|dflash)$|assistant$", str(values.get("general.architecture"))
+        )
+        or (drafts and not any(name.startswith("blk.0.") for name in names))
+    )
