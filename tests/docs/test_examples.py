@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from docs.pages import PAGES, ROOT, examples
+from docs.reader import read_weight
 from models.launch import torchrun
 from safetensors.torch import load_file, save_file
 from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
@@ -35,13 +36,12 @@ NOT_RUN = {
         'enable_overrides("cutedsl")': "needs an NVIDIA GPU",
         "register_op_override(": "needs a CUDA build of torch, and the reader's own kernel",
     },
-    "docs/loader.md": {"native.bind(": "needs the reader's own native module"},
     "docs/mps.md": {'.to("mps")': "needs a Mac"},
     "docs/serving.md": {"OpenAI(": "tests/server runs it", ".parse(": "tests/server runs it"},
     "docs/torchao.md": {"import torchao": "tests/mps, which installs torchao, runs it"},
 }
 if sys.platform == "win32":
-    NOT_RUN["docs/loader.md"]["library.address("] = "its library is built with a Unix compiler"
+    NOT_RUN["docs/loader.md"] = {"library.address(": "its library is built with a Unix compiler"}
 
 
 def compiled(page, block):
@@ -102,10 +102,6 @@ def test_each_excuse_is_for_one_block():
 
 
 def test_the_reader_of_the_file_format_reads_every_kind_of_weight(tmp_path):
-    page, names = "docs/file-format.md", {}
-    run(page, examples(page)[0], names)
-    read_weight = names["read_weight"]
-
     folder = ROOT / "tests" / "released" / "version-1" / "folder"
     tensors = load_file(folder / "model.safetensors")
     weights = dict(bitlathe.load(folder, dtype=torch.float32).named_parameters())
