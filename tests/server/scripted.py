@@ -39,7 +39,7 @@ _CLOSERS = ['"', "}", "]", "<|end|>", "1"]
 def save(folder):
     backend = byte_backend()
     backend.add_special_tokens(["<|turn|>", "<|end|>", *(cue for cue, *_ in SCRIPTS)])
-    backend.add_tokens([words for _, *script in SCRIPTS for words in script])
+    backend.add_tokens(["Rome", *(words for _, *script in SCRIPTS for words in script)])
     tokenizer = tf.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", chat_template=TEMPLATE
     )
@@ -57,6 +57,7 @@ def save(folder):
     head = model.lm_head.weight.data
     for rank, closer in enumerate(_CLOSERS):
         head[token(closer)] = len(_CLOSERS) - rank
+    head[token("Rome"), token('"')] = 9  # for a call whose tokens a grammar has chosen
     for script in SCRIPTS:
         for before, after in pairwise([*script, "<|end|>"]):
             head[token(after), token(before)] = 9

@@ -87,11 +87,12 @@ def test_reasoning_can_be_turned_off(server):
 def test_a_budget_ends_the_thought(server):
     found = message(server, extra_body={"thinking_token_budget": 0}, max_tokens=12)
     assert found[0] == "A greeting"
-    assert set(found[1]) == {'"'}
+    assert found[1].startswith('"Rome')
 
 
 def test_only_the_call_that_the_model_meant_is_returned(server):
-    assert message(server, tools=[WEATHER]) == (DOUBT, None, [("weather", ROME)])
+    for offered in (WEATHER, WEATHER | {"function": FUNCTION | {"strict": True}}):
+        assert message(server, tools=[offered]) == (DOUBT, None, [("weather", ROME)])
 
 
 def test_a_forced_tool(server):
@@ -112,7 +113,9 @@ def test_a_format_follows_the_thought(server):
     assert (found.reasoning_content, found.parsed.colour) == (THOUGHT, "red")
     answer = server.client.responses.parse(model="chat", input="Hi", text_format=Verdict)
     assert answer.output_parsed.colour == "red"
-    assert json.loads(message(server, response_format={"type": "json_object"})[1]) == {"": ""}
+    assert json.loads(message(server, response_format={"type": "json_object"})[1]) == {
+        "Rome": "Rome"
+    }
 
 
 def test_the_manuals_second_example(server, capsys):

@@ -166,6 +166,27 @@ def test_steering(variable, asked, expected):
     assert speaker.prompt(HI, **asked) == turns("user:Hi") + expected
 
 
+def test_an_effort_that_the_template_refuses_becomes_a_budget():
+    check = f"{{% if reasoning_effort not in ['none', 'high'] %}}{REFUSE}{{% endif %}}"
+    speaker = Speaker(template(before=check + "{# [/THINK] #}", end="{{ reasoning_effort }}"))
+    assert speaker.prompt(HI, reasoning_effort="low").endswith("high")
+    budgets = [speaker.plan(HI, reasoning_effort=it).reasoning_budget for it in ("low", "high")]
+    assert budgets == [2048, None]
+
+
+@pytest.mark.parametrize(
+    "each",
+    [
+        "{# [/THINK] #}",
+        "{% if not loop.first %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}",
+    ],
+)
+def test_mistrals_earlier_thought_is_written_once(each):
+    messages = [*HI, said("assistant", "A", reasoning_content="R")]
+    found = Speaker(template(each + "{{ m.content }}")).prompt(messages)
+    assert found == turns("user:Hi", "assistant:[THINK]R[/THINK]A")
+
+
 @pytest.mark.parametrize(
     ("asked", "message"),
     [

@@ -249,10 +249,16 @@ def test_whatever_a_forced_tools_grammar_allows_is_a_valid_call(name):
 
 
 @each_dialect
-def test_a_strict_tool_leaves_the_model_free_to_answer(name):
-    speaker, dialect = speaker_of(name), DIALECTS[name]
+@with_and_without_tokens
+def test_a_strict_tool_leaves_the_model_free_to_think_and_to_answer(name, has_tokens):
+    speaker, dialect = speaker_of(name, has_tokens), DIALECTS[name]
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
     plan, thought = speaker.plan(HI, [strict]), dialect.thinking("Hm.")
+    if name != "gpt-oss":
+        assert speaker.may_say(plan, "\n" + thought + dialect.call)
+        assert speaker.may_say(plan, "No need.") == (not dialect.opening)
+    if not has_tokens:
+        assert speaker.may_say(plan, dialect.thinking(dialect.call[:20] + "? No.") + dialect.call)
     assert speaker.may_say(plan, thought + dialect.text.format("No need."))
     assert speaker.may_say(plan, thought + dialect.call)
     assert not speaker.may_say(plan, thought + dialect.call.replace("2", "two"))

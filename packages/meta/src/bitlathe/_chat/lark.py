@@ -22,7 +22,7 @@ class Lark:
         self._lines = [f"TEXT: {_ANY}"]
         self._included: list[Json] = []
         self.text = "TEXT"
-        """Any text, but no mark's token."""
+        """The text with which an answer may begin. No text holds a mark's token."""
 
     def grammar(self, start: str) -> str:
         main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._lines])}
@@ -50,11 +50,18 @@ class Lark:
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
 
-    def until(self, mark: str, *, may_spell_it: bool = False) -> str:
-        """Any text, and then the mark."""
-        if self._marks.split(mark)[0] not in self._marks.tokens:
-            return self.rule(f"TEXT {quoted(mark)}", "[lazy]")
-        text = "TEXT" if may_spell_it else self.terminal(f"TEXT & ~(TEXT {quoted(mark)} TEXT)")
+    def opening(self, mark: str) -> str:
+        """A mark that may begin an answer, and with which `text` then cannot begin."""
+        if self._is_token(mark):
+            return rf'"\n"? {self.literal(mark)}'  # some models first end the prompt's line
+        self.text = self.terminal(rf"TEXT & ~(/\s*/ {quoted(mark)} TEXT)")
+        return self.terminal(rf'"\n"? {quoted(mark)}')
+
+    def until(self, mark: str, text: str = "TEXT", *, may_spell_it: bool = False) -> str:
+        """The text, and then the mark."""
+        if not self._is_token(mark):
+            return self.rule(f"{text} {quoted(mark)}", "[lazy]")
+        text = text if may_spell_it else self.terminal(f"{text} & ~(TEXT {quoted(mark)} TEXT)")
         return f"{text} {self.literal(mark)}"
 
     def json(self, schema: Json, is_strict: bool = True) -> str:
@@ -114,6 +121,9 @@ class Lark:
         else:
             value = self.json_value(tool, parameter)
         return f"{value} {self.literal(space + closer)}"
+
+    def _is_token(self, mark: str) -> bool:
+        return self._marks.split(mark)[0] in self._marks.tokens
 
 
 def quoted(text: str) -> str:

@@ -195,8 +195,10 @@ def _steering(template: Template, chat: Chat) -> tuple[dict[str, Any], int | Non
     if template.reads("reasoning_effort"):
         nearest = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
         is_known = re.search(f"['\"]{effort}['\"]", template.text)
-        variables["reasoning_effort"] = effort if is_known else nearest.get(effort, effort)
-        limit = 0 if effort == "none" else None
+        word = effort if is_known else nearest.get(effort, effort)
+        is_taken = template.takes_effort(word)  # some know only "none" and "high"
+        variables["reasoning_effort"] = word if is_taken else "high"
+        limit = None if is_taken and effort != "none" else limit
     elif not (variables or template.dialect.thought or effort == "none" or chat.is_effort_a_hint):
         raise ValueError("this model does not reason; leave out reasoning_effort, or give 'none'")
     return variables | dict(chat.variables), limit if budget is None else budget

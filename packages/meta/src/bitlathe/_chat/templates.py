@@ -57,6 +57,7 @@ class Template:
             rf"(?:\\U{ord(end):08x}|\\udb80\\udc01)"
         )
         self._marked_form = rf"{start}\1{end}"
+        self._efforts: dict[str, bool] = {}
 
     def reads(self, variable: str) -> bool:
         return (
@@ -122,11 +123,16 @@ class Template:
     def _takes_repeated_user(self) -> bool:
         return self._shows("user", "user")
 
-    def _shows(self, *roles: str) -> bool:
+    def takes_effort(self, effort: str) -> bool:
+        if effort not in self._efforts:
+            self._efforts[effort] = self._shows("user", reasoning_effort=effort)
+        return self._efforts[effort]
+
+    def _shows(self, *roles: str, **variables: str) -> bool:
         """Whether every message of such a conversation gets into the prompt, in its place."""
         messages = [{"role": role, "content": f"{_PROBE}{at}"} for at, role in enumerate(roles)]
         try:
-            prompt = self._run(messages, {"add_generation_prompt": True})
+            prompt = self._run(messages, {"add_generation_prompt": True, **variables})
         except sandbox.OverLimit:
             raise
         except ValueError:

@@ -83,10 +83,13 @@ def _from_text(template: str, added: Mapping[str, int]) -> Dialect:
         return Harmony(added)
     thoughts = [Thought(f"<{tag}>", f"</{tag}>") for tag in _OWN_THOUGHT.findall(template)]
     thoughts += [each for where in (template, added) for each in _THOUGHTS if each.closer in where]
+    thought = thoughts[0] if thoughts else None
+    if thought and "reasoning_content" in template:
+        thought = thought._replace(is_content_part=False)
     rows = [syntax for texts, syntax in _CALLS if all(text in template for text in texts)]
     rows += [syntax for syntax in (_PYTHON, _USUAL) if syntax.opener in added]
     calls = rows[0] if rows and _reads_tools(template) else None
-    return Dialect(thoughts[0] if thoughts else None, calls or _USUAL, calls is not None, added)
+    return Dialect(thought, calls or _USUAL, calls is not None, added)
 
 
 def _reads_tools(template: str) -> bool:

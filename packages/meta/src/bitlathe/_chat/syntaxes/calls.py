@@ -76,7 +76,8 @@ class CallSyntax(ABC):
             rest += f" {quoted(self.between)}?" if self.between else ""
         if not may_have_text:
             return f"{lark.literal(self.opener)} {rest}"
-        return lark.either([lark.text, f"{lark.until(self.opener, may_spell_it=True)} {rest}"])
+        text = lark.until(self.opener, lark.text, may_spell_it=True)
+        return lark.either([lark.text, f"{text} {rest}"])
 
 
 def skip(text: str, at: int, expected: str = "") -> int:

@@ -89,6 +89,9 @@ class Dialect:
 
     def grammar(self, lark: Lark, start: Start, text: str | None, tools: Toolbox | None) -> str:
         """`text` is the grammar of an answer that calls nothing, or None for any text."""
+        opener = ""
+        if self.thought and start is Start.BEFORE_THOUGHT:
+            opener = lark.opening(self.thought.opener + self.thought.label)
         if tools is None:
             answer = text or lark.text
         else:
@@ -97,11 +100,7 @@ class Dialect:
         if self.thought is None or start in (Start.AFTER_THOUGHT, Start.IN_TEXT):
             return answer
         rest = rf"{lark.until(self.thought.closer, may_spell_it=True)} /\n{{1,2}}/?"
-        if start is Start.IN_THOUGHT:
-            return f"{rest} {answer}"
-        # Some templates leave it to the model to end the line before its thought.
-        opener = lark.literal(self.thought.opener + self.thought.label)
-        return rf'("\n"? {opener} {rest})? {answer}'
+        return f"({opener} {rest})? {answer}" if opener else f"{rest} {answer}"
 
 
 class TagParser:

@@ -36,4 +36,5 @@ class LlamaCalls(JsonCalls):
     def grammar(self, lark: Lark, tools: Toolbox, may_have_text: bool) -> str:
         call = lark.either(self.rule(lark, tool) for tool in tools.tools.values())
         call = f"({lark.literal(self.opener)})? {call}"
-        return lark.either([call, lark.terminal(r"/\s*[^\s{](?s:.*)/")]) if may_have_text else call
+        text = lark.terminal(lark.text + r" & /\s*[^\s{](?s:.*)/")
+        return lark.either([call, text]) if may_have_text else call
