@@ -1,5 +1,7 @@
 """Whatever peft saves runs, and merges, to the tuned model's logits."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -63,11 +65,13 @@ KINDS = {
     "the head": lora("lm_head"),
     "the embeddings": lora("embed_tokens"),
     "both ends": lora("embed_tokens", "lm_head"),
-    "both ends, tied": lora("embed_tokens", "lm_head", ensure_weight_tying=True),
     "a whole head": lora("q_proj", modules_to_save=["lm_head"]),
     "whole embeddings": lora("q_proj", modules_to_save=["embed_tokens"]),
+    "both ends, tied": lora("embed_tokens", "lm_head", ensure_weight_tying=True),
     "some tokens": lora("v_proj", trainable_token_indices=[1, 17, 40]),
     "dora": lora("v_proj", "up_proj", use_dora=True, use_rslora=True),
+    "a residual base": lora("v_proj", "up_proj", "down_proj", init_lora_weights="pissa"),
+    "repeated layers": lora("v_proj", "up_proj", layer_replication=[(0, 1), (0, 1)]),
     "ia3": peft.IA3Config(
         target_modules=["v_proj", "k_proj", "q_proj", "up_proj", "o_proj", "down_proj"],
         feedforward_modules=["down_proj"],
@@ -81,7 +85,7 @@ def test_on_a_model_whose_head_is_its_embeddings(run, tmp_path, kind):
     merged = assert_runs_and_merges(run, tmp_path, tune(model, KINDS[kind], tmp_path / "lora"))
     is_tied = merged.lm_head.weight is merged.model.embed_tokens.weight
     assert is_tied == merged.config.tie_word_embeddings
-    assert is_tied == (kind in ("both ends, tied", "some tokens", "dora", "ia3"))
+    assert is_tied == (kind not in list(KINDS)[:5])
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -114,6 +118,20 @@ def test_a_template_and_an_end_token_on_their_own(tmp_path):
     source, model = attached(tmp_path / "base", tmp_path / "lora")
     assert source.tokenizer().chat_template == "tuned"
     assert model.generation_config.eos_token_id == [2, 9]
+
+
+def test_a_tokenizers_settings_as_older_releases_saved_them(tmp_path):
+    tune(base(tmp_path / "base"), lora("v_proj"), tmp_path / "lora")
+    templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    settings = tmp_path / "lora" / "tokenizer_config.json"
+    settings.write_text(json.dumps({"chat_template": templates, "eos_token": {"content": "<s>"}}))
+    source = ModelSource("chat", str(tmp_path / "base"), {}, adapter=str(tmp_path / "lora"))
+    tokenizer = source.tokenizer()
+    assert tokenizer.chat_template == {"default": "a", "tool_use": "b"}
+    assert tokenizer.eos_token == "<s>"
+    settings.write_text('{"eos_token": "<new>"}')
+    with pytest.raises(bitlathe.CheckpointError, match="'<new>', which is not one of the model's"):
+        source.tokenizer()
 
 
 def test_a_models_drafter_is_not_expected_to_be_tuned(run, tmp_path):

@@ -19,13 +19,13 @@ chat_template.json merges.txt bpe.codes byte_maps.json dict.txt emoji.json norma
 word_pronunciation.json word_shape.json preprocessor_config.json processor_config.json
 video_preprocessor_config.json audio_tokenizer_config.json
 """.split()  # noqa: SIM905
-MODULES = "modules.json"
+MODULES, TEMPLATES = "modules.json", "additional_chat_templates"
 _MODULE_SETTINGS = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 
 
 def tokenizer_files(folder: Folder) -> list[str]:
     """Fetches and names the files that transformers' tokenizers and processors write."""
-    templates = [n for n in folder.files if fnmatchcase(n, "additional_chat_templates/*.jinja")]
+    templates = [n for n in folder.files if fnmatchcase(n, f"{TEMPLATES}/*.jinja")]
     return folder.fetch([*VOCABULARIES, *_SETTINGS, *templates])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from bitlathe._checkpoint.companions import VOCABULARIES, tokenizer_files
 from bitlathe._checkpoint.files import GENERATION, read_object
 from bitlathe._checkpoint.names import locate
 from bitlathe._families.family import DRAFTER
-from bitlathe._models.tokenizers import read_tokenizer
+from bitlathe._models.tokenizers import chat_templates, read_tokenizer
 from bitlathe.nn._slots import slots
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe_core import require_package
@@ -73,11 +74,18 @@ class Adapter:
         path, own = self.folder.path, {}
         if "tokenizer_config.json" in self._files:
             own = read_object(path / "tokenizer_config.json")
-        if "chat_template.jinja" in self._files:
-            own["chat_template"] = (path / "chat_template.jinja").read_text("utf-8-sig")
-        if isinstance(own.get("chat_template"), str):
-            tokenizer.chat_template = own["chat_template"]
-        if isinstance(end := own.get("eos_token"), str) and end in tokenizer.get_vocab():
+        if "special_tokens_map.json" in self._files:
+            own = read_object(path / "special_tokens_map.json") | own
+        if templates := chat_templates(self.folder):
+            is_plain = templates.keys() == {"default"}
+            tokenizer.chat_template = templates["default"] if is_plain else templates
+        end = own.get("eos_token")
+        if (end := end.get("content") if isinstance(end, dict) else end) is not None:
+            if not isinstance(end, str) or end not in tokenizer.get_vocab():
+                raise CheckpointError(
+                    f"the adapter {self.name} ends its answers with {end!r}, which is not one of "
+                    "the model's tokens; save its whole tokenizer beside it"
+                )
             tokenizer.eos_token = end
         return tokenizer
 
@@ -89,6 +97,7 @@ class Adapter:
         """The layers that it changes become floats."""
         wrapper = self._wrap(model)
         was_tied = _untie(model)
+        _unshare(model)
         model = wrapper.merge_and_unload().eval()
         if was_tied:
             _tie_if_equal(model)
@@ -187,6 +196,15 @@ def _untie(model: Any) -> bool:
     if head.weight is embeddings.weight:
         head.weight = nn.Parameter(head.weight.dequantize().clone(), requires_grad=False)
     return True
+
+
+def _unshare(model: Any) -> None:
+    """Layers that peft has repeated share their weights, and each would get the changes of all."""
+    places, ends = list(slots(model)), _ends(model)
+    uses = Counter(id(slot.tensor) for slot in places)
+    for slot in [it for it in places if uses[id(it.tensor)] > 1 and it.module not in ends]:
+        if ".base_layer." in slot.key:
+            slot.holder[slot.attribute] = nn.Parameter(slot.tensor.dequantize().clone(), False)
 
 
 def _tie_if_equal(model: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,8 @@ import torch
 
 from bitlathe._base.memory import free_bytes, most_bytes
 from bitlathe._chat.syntaxes import features_of
-from bitlathe._checkpoint.files import read_object
 from bitlathe._checkpoint.names import Found
 from bitlathe._conversion.entry import Checkpoint
-from bitlathe._data.encodings import decoded
 from bitlathe._engine.context import cache_bytes_per_token, context_of
 from bitlathe._families.family import DRAFTER
 from bitlathe._families.registry import class_path, family_of_type
@@ -23,8 +20,8 @@ from bitlathe._formats.opening import open_found
 from bitlathe._formats.selection import gguf_models, ggufs_in
 from bitlathe._models.sizing import empty_model, size_of, stored_tensors
 from bitlathe._models.sources import default_bits
+from bitlathe._models.tokenizers import chat_templates
 from bitlathe._quantizer.plan import QuantizeOptions
-from bitlathe_core.errors import CheckpointError
 
 _DTYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
@@ -137,18 +134,9 @@ def _types(checkpoint: Checkpoint) -> Counter[str]:
 
 
 def _template(checkpoint: Checkpoint) -> str:
-    """All of its chat templates, without the tokenizer's vocabulary, which is large."""
+    """All of its chat templates, as one text."""
     if checkpoint.format == "gguf":
         values = checkpoint.settings.values
         own = [values[key] for key in values if key.startswith("tokenizer.chat_template")]
         return "\n".join(text for text in own if isinstance(text, str))
-    folder = checkpoint.folder
-    names = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
-    if files := folder.fetch(names):
-        return "\n".join(decoded((folder.path / name).read_bytes(), name) for name in files)
-    for name in folder.fetch(["chat_template.json", "tokenizer_config.json"]):
-        with suppress(CheckpointError, TypeError, KeyError):
-            template = read_object(folder.path / name)["chat_template"]
-            texts = [template] if isinstance(template, str) else [it["template"] for it in template]
-            return "\n".join(texts)
-    return ""
+    return "\n".join(chat_templates(checkpoint.folder).values())

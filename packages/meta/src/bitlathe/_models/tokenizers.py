@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import codecs
 import tempfile
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from bitlathe._checkpoint.companions import VOCABULARIES, tokenizer_files
+from bitlathe._checkpoint.companions import TEMPLATES, VOCABULARIES, tokenizer_files
+from bitlathe._checkpoint.files import read_object
 from bitlathe._checkpoint.location import Folder
+from bitlathe._data.encodings import decoded
 from bitlathe_core.errors import CheckpointError
 
 
@@ -31,6 +35,21 @@ def read_tokenizer(folder: Folder, name: str, config: Any) -> Any:
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise CheckpointError(f"the tokenizer of {name} is unreadable: {error}") from error
     return tokenizer
+
+
+def chat_templates(folder: Folder) -> dict[str, str]:
+    """By name, such as "default" and "tool_use". The vocabulary, which is large, is not read."""
+    names = {"chat_template.jinja": "default"}
+    names |= {f"{TEMPLATES}/tool_use.jinja": "tool_use"}  # a mirror may list no files
+    names |= {it: Path(it).stem for it in folder.files if fnmatchcase(it, f"{TEMPLATES}/*.jinja")}
+    if files := folder.fetch(names):
+        return {names[it]: decoded((folder.path / it).read_bytes(), it) for it in files}
+    for name in folder.fetch(["chat_template.json", "tokenizer_config.json"]):
+        with suppress(TypeError, KeyError):
+            given = read_object(folder.path / name)["chat_template"]
+            listed = [{"name": "default", "template": given}] if isinstance(given, str) else given
+            return {str(it["name"]): str(it["template"]) for it in listed}
+    return {}
 
 
 def _restore_splitting(tokenizer: Any, file: Path) -> None:
