@@ -243,6 +243,14 @@ def test_the_tokenizer_goes_with_the_model(pre, tmp_path):
     assert [again.encode(text) for text in TEXTS] == [tokenizer.encode(text) for text in TEXTS]
 
 
+def test_a_tokenizer_that_adds_no_space_after_a_control_token(tmp_path):
+    """As Mistral's. Its tokens come back, though llama.cpp itself does not yet obey the key."""
+    tokenizer, texts = sentencepiece_tokenizer(), ["a</s>a a", "</s> a", " a"]
+    path = saved(float_model(vocab_size=330), tmp_path, tokenizer=tokenizer)
+    assert keys_of(path)["tokenizer.ggml.metaspace.prepend_scheme"] == "first"
+    assert list(map(read_tokenizer(path).encode, texts)) == list(map(tokenizer.encode, texts))
+
+
 def test_the_models_own_tokenizer_splits_text_as_its_file_says(tmp_path):
     """transformers' GPT2Tokenizer does not, and SmolLM2 names that class."""
     float_model().save_pretrained(tmp_path)

@@ -31,6 +31,8 @@ SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 SPECIAL |= {"sep": "seperator", "mask": "mask"}
 """transformers' names for tokens, with llama.cpp's, in its spelling."""
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_OWN_KINDS = {it.gguf.tokenizer_model for it in FAMILIES if it.gguf and it.gguf.tokenizer_model}
+"""SentencePiece's spaces and bytes, with a list of merges in place of scores, and always a BOS."""
 _WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -86,7 +88,7 @@ def _build(metadata: Settings) -> Any:
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    kind = metadata.word(f"{_KEY}model", among=("gpt2", "llama", "gemma4"))
+    kind = metadata.word(f"{_KEY}model", among=("gpt2", "llama", *sorted(_OWN_KINDS)))
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(_array(metadata, "tokens"))]
     kinds = _array(metadata, "token_type", [TokenType.NORMAL] * len(tokens))
     types = dict(zip(tokens, kinds, strict=False))
@@ -108,16 +110,17 @@ def _build(metadata: Settings) -> Any:
     if kind == "gpt2":
         _make_byte_level(backend, metadata, vocabulary, pre)
     else:
-        merges = _merges(metadata) if kind == "gemma4" else _by_score(metadata, vocabulary, types)
-        adds_space = kind == "llama" and metadata.get(f"{_KEY}add_space_prefix", default=True)
-        _make_sentencepiece(backend, vocabulary, merges, named.get("unk_token"), adds_space)
+        is_own = kind in _OWN_KINDS
+        merges = _merges(metadata) if is_own else _by_score(metadata, vocabulary, types)
+        prepends = _prepend_scheme(metadata, is_own)
+        _make_sentencepiece(backend, vocabulary, merges, named.get("unk_token"), prepends)
     backend.add_tokens(_whole_tokens(metadata, types))
     adds_bos = metadata.get(
         f"{_KEY}add_bos_token", default=kind == "llama" or pre in STARTS_WITH_BOS
     )
     for key, token in named.items():
         setattr(tokenizer, key, token)
-    tokenizer.add_bos_token = bool(adds_bos or kind == "gemma4") and "bos_token" in named
+    tokenizer.add_bos_token = bool(adds_bos or kind in _OWN_KINDS) and "bos_token" in named
     tokenizer.add_eos_token = bool(metadata.get(f"{_KEY}add_eos_token")) and "eos_token" in named
     templates = _templates(metadata)
     for name, template in templates.items():
@@ -178,20 +181,31 @@ def _by_score(metadata: Settings, vocabulary: dict[str, int], types: dict[str, i
     return generate_merges(vocabulary, ranked)
 
 
+def _prepend_scheme(metadata: Settings, is_own: bool) -> str:
+    """Where a space is added: at the start of a text ("first"), or after each control token too."""
+    if metadata.get(f"{_KEY}metaspace.prepend_scheme") == "first":
+        return "first"
+    adds_space = not is_own and metadata.get(f"{_KEY}add_space_prefix", default=True)
+    return "always" if adds_space else "never"
+
+
 def _make_sentencepiece(
     backend: Any,
     vocabulary: dict[str, int],
     merges: list[Any],
     unknown: str | None,
-    adds_space: bool,
+    prepends: str,
 ) -> None:
-    from tokenizers import decoders, models, normalizers
+    from tokenizers import decoders, models, normalizers, pre_tokenizers
 
     backend.model = models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
     spaces: list[Any] = [normalizers.Replace(" ", "▁")]
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if adds_space:
+    if prepends == "always":
         spaces.append(normalizers.Prepend("▁"))
+    elif prepends == "first":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    if prepends != "never":
         steps.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(spaces), decoders.Sequence(steps)
 

@@ -134,7 +134,9 @@ def _sentencepiece(
             tokens[index] = tokens[index].replace("▁", " ")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": adds_space}
+    scheme = getattr(backend.pre_tokenizer, "prepend_scheme", None)
+    keys = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": adds_space}
+    return keys | {"metaspace.prepend_scheme": scheme}
 
 
 def _byte_level(backend: Any, merges: list[list[str]], takes_whole_words: bool) -> dict[str, Any]:
