@@ -1,4 +1,4 @@
-"""The time and peak memory of loading a GGUF file with 256 experts in each of 40 layers.
+"""Loading a GGUF file with 256 experts in each of 40 layers: the time, the peak memory, and a step.
 
 python benchmarks/experts.py FOLDER --gigabytes 4
 
@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import argparse
 import math
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -22,7 +24,7 @@ from loading import status_bytes
 
 import bitlathe
 
-VOCABULARY, HEAD = 32_000, 128
+VOCABULARY, HEAD, STEPS = 32_000, 128, 24
 Q4_K, Q6_K, F32 = (gguf.GGMLQuantizationType[name] for name in ("Q4_K", "Q6_K", "F32"))
 _SCALES_AT = {Q4_K: (0, 2), Q6_K: (208,)}
 Table = dict[str, tuple[tuple[int, ...], gguf.GGMLQuantizationType]]
@@ -86,19 +88,48 @@ def write(path: Path, layers: int, experts: int, width: int, inner: int) -> None
     writer.close()
 
 
+class Clock:
+    """A streamer that notes when the prompt and each token come."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def active_bytes(model: Any) -> float:
+    """Of the weights that one token reads."""
+    share = model.config.num_experts_per_tok / model.config.num_experts
+    return float(
+        sum(
+            getattr(weight, "quantized", weight).nbytes * (share if ".experts." in name else 1)
+            for name, weight in model.named_parameters()
+            if "embed_tokens" not in name
+        )
+    )
+
+
 def measure(path: Path) -> str:
     from transformers import Qwen3MoeForCausalLM  # noqa: F401  (so that the import is not timed)
 
     size, before, start = path.stat().st_size, status_bytes("VmRSS"), time.perf_counter()
     model = bitlathe.load(path)
     loaded = time.perf_counter()
-    model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=1, do_sample=False)
-    answered = time.perf_counter()
+    clock = Clock()
+    model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=STEPS, do_sample=False, streamer=clock)
+    step, active = statistics.median(np.diff(clock.times[1:])), active_bytes(model)
+    peak = status_bytes("VmHWM")
     return (
-        f"{size / 1e9:.2f} GB: loaded in {loaded - start:.1f} s, "
-        f"{size / 1e6 / (loaded - start):.0f} MB/s; first token {answered - loaded:.1f} s later; "
-        f"the model has {model.get_memory_footprint() / size:.3f} times the file, and the peak "
-        f"beyond the imports is {(status_bytes('VmHWM') - before) / size:.3f} times"
+        f"{size / 1e9:.2f} GB, {bitlathe.explain(model)}\n"
+        f"loading: {loaded - start:.1f} s, {size / 1e6 / (loaded - start):.0f} MB/s\n"
+        f"first token: {clock.times[1] - loaded:.1f} s later\n"
+        f"a step: {step * 1e3:.1f} ms for {active / 1e9:.2f} GB, {active / 1e9 / step:.1f} GB/s\n"
+        f"times the file: the model {model.get_memory_footprint() / size:.3f}, the peak "
+        f"{peak / size:.3f}, or {(peak - before) / size:.3f} without the imports"
     )
 
 

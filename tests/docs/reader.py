@@ -4,7 +4,7 @@ import torch
 
 
 def read_weight(tensors, name):
-    version, bits, group_size, n, k, experts, transposed, dtype, *more = tensors[name].tolist()
+    version, bits, group_size, _n, k, _experts, transposed, _dtype, *more = tensors[name].tolist()
     zero, block_groups, *table = more if version == 2 else (-1, 0)
     stream = (tensors[f"{name}.codes"][..., None] >> torch.arange(8) & 1).flatten(-2)
     codes = (stream[..., : k * bits].unflatten(-1, (k, bits)) << torch.arange(bits)).sum(-1)

@@ -54,7 +54,7 @@ def dequantize(blocks, kind):
     return torch.tensor(gguf.dequantize(blocks, kind))
 
 
-@pytest.mark.filterwarnings("ignore:.*other codes")
+@pytest.mark.filterwarnings("ignore:.*widened")
 @pytest.mark.parametrize("name", HALVES)
 def test_each_type_with_q_and_k_put_back_in_order(name, tmp_path, monkeypatch):
     monkeypatch.setattr("bitlathe._formats.gguf.values._CHUNK", 7 * 256)
@@ -193,7 +193,7 @@ def test_a_missing_bias_is_zero(tmp_path):
     assert torch.equal(logits(bitlathe.load(without)), logits(bitlathe.load(zeros)))
 
 
-@pytest.mark.parametrize(("kind", "fate"), [(Type.Q5_1, "other codes"), (Type.F16, "floats")])
+@pytest.mark.parametrize(("kind", "fate"), [(Type.Q5_1, "widened"), (Type.F16, "floats")])
 def test_experts_whose_gate_and_up_differ_in_type(kind, fate, tmp_path):
     path = FIXTURES / "gguf-mixtral" / "model.gguf"  # in Q8_0
     up = gguf.quantize(gguf.dequantize(*raw(path, "ffn_up_exps.weight")), kind), kind

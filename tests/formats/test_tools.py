@@ -7,14 +7,14 @@ import numpy
 import peft
 import pytest
 import torch
-from formats.helpers import FIXTURES, NAMES, TOKENS, error, logits
+from formats.helpers import FIXTURES, NAMES, TOKENS, error, logits, rewrite_gguf
 
 import bitlathe
 
 GGUFS = [name for name in NAMES if name.startswith("gguf")]
 # No width holds their values, so they are rounded again, to 8 bits.
 ROUNDED = [name for name in NAMES if name.endswith("fp8")]
-COSTS = dict.fromkeys(ROUNDED, r"other codes .* rounding changed each by up to 0\.[2-5]\d%")
+COSTS = dict.fromkeys(ROUNDED, r"widened .* rounding changed each by up to 0\.[2-5]\d%")
 COSTS["mlx-deepseek-v3"] = "kv_b_proj.weight, cannot stay packed"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -86,10 +86,14 @@ def test_gguf_weights_are_those_of_the_gguf_package(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_logits_are_the_tools_own(name):
-    assert error(logits(load(name)), expected(name)["logits"]) < (
-        0.02 if name in ROUNDED else 0.005
-    )
+def test_logits_are_the_tools_own(name, tmp_path):
+    model = load(name)
+    if name == "gguf-gpt-oss":  # we obey this key, and the llama.cpp that gave the logits did not
+        assert model.config.rope_parameters["truncate"] is False
+        without = {"gpt-oss.rope.scaling.yarn_truncate": None}
+        path = rewrite_gguf(FIXTURES / name / "model.gguf", tmp_path / "model.gguf", without)
+        model = bitlathe.load(path, dtype=torch.float32, exact=True)
+    assert error(logits(model), expected(name)["logits"]) < (0.02 if name in ROUNDED else 0.005)
 
 
 @pytest.mark.parametrize("name", ["bitsandbytes-nf4", "fp8", "modelopt-nvfp4", "mxfp4"])

@@ -1,4 +1,4 @@
-"""RWKV, which divides some of its weights by powers of two as it starts inference.
+"""Models that rescale their own weights. RWKV divides some by powers of two as it starts inference.
 
 It does so again once it is loaded, so it is saved with the weights that it has in training.
 """

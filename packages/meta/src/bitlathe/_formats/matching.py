@@ -154,7 +154,7 @@ class Match:
             if is_packed:
                 after = sum(self.headers[name].on_meta().nbytes for name in costs)
                 error = max(self._errors.get(name, 0) for name in costs)
-                fate = "are held in other codes"
+                fate = "are widened to a type that the kernels take"
                 rest = f", and rounding changed each by up to {error:.2%}" if error else ""
             else:
                 after = sum(self.state[name].numel() * self.dtypes[name].itemsize for name in costs)

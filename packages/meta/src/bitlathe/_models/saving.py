@@ -33,7 +33,7 @@ from bitlathe._checkpoint.names import locate
 from bitlathe._checkpoint.staging import staging
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import write_shards
-from bitlathe._families.rwkv import as_trained
+from bitlathe._families.rescaling import as_trained
 from bitlathe._formats.opening import open_checkpoint
 from bitlathe._models.exporting import check_target, plan_folder, write_gguf
 from bitlathe._models.libraries import inner_transformer, is_diffusers

@@ -143,7 +143,7 @@ class ModelSource:
         files = MappedFiles(list(self.checkpoint.folder.path.glob("*.safetensors")))
 
         def release(tensor: torch.Tensor) -> None:
-            if not (tensor.is_inference() or tensor._version):  # RWKV writes to its own weights
+            if not (tensor.is_inference() or tensor._version):  # some models write to theirs
                 files.release(tensor)
 
         return release

@@ -12,7 +12,7 @@ from bitlathe._backends.choice import decide
 from bitlathe._base.paging import release
 from bitlathe._base.progress import track
 from bitlathe._decoder.attach import attach, detach, unfused
-from bitlathe._families.rwkv import undo_rescaling
+from bitlathe._families.rescaling import undo_rescaling
 from bitlathe._quantizer import sampling
 from bitlathe._quantizer.plan import QuantizeOptions, Target, make_plan
 from bitlathe._quantizer.running import evaluating
@@ -33,7 +33,7 @@ def self_sample(
     if not _is_worth_drafting(targets):
         with evaluating(model):
             return sampling.sample(model, sequences)
-    # RWKV's record of having rescaled its weights must be true of the draft, and then of its own.
+    # A model's record of having rescaled its weights must be true of the draft, then of its own.
     undo_rescaling(model)
     heads = [target for target in make_plan(model, QuantizeOptions()).targets if target.is_head]
     layers = [target for target in targets if not target.is_head] + heads

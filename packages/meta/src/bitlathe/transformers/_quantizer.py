@@ -18,7 +18,7 @@ from bitlathe._checkpoint.files import METHOD
 from bitlathe._checkpoint.state import stored_piece, unique_state
 from bitlathe._checkpoint.writing import plain_tensors
 from bitlathe._decoder.attach import detach, unfused
-from bitlathe._families.rwkv import as_trained
+from bitlathe._families.rescaling import as_trained
 from bitlathe.nn._slots import restoring_floats
 from bitlathe.nn._tensor import QuantizedTensor
 from bitlathe.transformers._config import BitlatheConfig

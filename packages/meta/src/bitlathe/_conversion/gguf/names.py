@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 _PARTS = ("gate", "up", "down", "gate_up")
-_LLAMA = {
+_USUAL = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -34,7 +34,7 @@ def transformers_name(name: str, own: Mapping[str, str]) -> str:
     block = re.match(r"blk\.(\d+)\.", name)
     prefix, rest = (f"model.layers.{block[1]}.", name[block.end() :]) if block else ("", name)
     module, _, attribute = rest.rpartition(".")
-    for table in (own, _LLAMA):
+    for table in (own, _USUAL):
         if rest in table:
             return prefix + table[rest]
         if module in table:
@@ -47,7 +47,7 @@ def gguf_name(key: str, own: Mapping[str, str]) -> str | None:
     layer = re.match(r"model\.layers\.(\d+)\.", key)
     prefix, rest = (f"blk.{layer[1]}.", key[layer.end() :]) if layer else ("", key)
     module, _, attribute = rest.rpartition(".")
-    for table in (own, _LLAMA):
+    for table in (own, _USUAL):
         for name, theirs in table.items():
             candidate = prefix + (name if theirs == rest else f"{name}.{attribute}")
             if theirs in (rest, module) and transformers_name(candidate, own) == key:
