@@ -18,6 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bitlathe
+from bitlathe._engine.models import Models
+from bitlathe._engine.runner import Span
 
 TOPICS = ("objects", "naming", "exceptions", "types")
 
@@ -40,6 +42,13 @@ def logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
         result: torch.Tensor = model(tokens, use_cache=False).logits[0]
     return result
+
+
+def logits_with_small_cache(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    runner, ids = Models(model, "none", None, None, cache_bits=8).runner, tokens[0].tolist()
+    state = runner.new_state(len(ids))
+    state.reserve(len(ids))
+    return torch.from_numpy(runner.run([Span(state, ids, logits=len(ids))]).logits)
 
 
 def layer_errors(default: Any, exact: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -82,9 +91,11 @@ def main() -> None:
     for bits in args.bits:
         exact, default = (quantized(model, bits, args.group_size, it) for it in (True, False))
         truth, errors = logits(exact, tokens), layer_errors(default, exact, tokens)
+        cache = mean_kl(truth, logits_with_small_cache(exact, tokens))
         print(
             f"{bits} bits: default from exact {mean_kl(truth, logits(default, tokens)):.6f}, "
             f"exact from float32 {mean_kl(unquantized, truth):.5f}\n"
+            f"  exact with a cache of 8 bits, from exact: {cache:.6f}\n"
             f"  a layer's relative error: median {errors.median():.1e}, worst "
             f"{errors.max():.1e}, over 1e-2 in {(errors > 1e-2).sum()} of {len(errors)}"
         )

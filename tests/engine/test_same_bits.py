@@ -4,11 +4,14 @@ import random
 
 import pytest
 import torch
-from decoder.twins import FAMILIES, WITH_STATE, new_cache, prompt
+from decoder.twins import FAMILIES, WITH_STATE, new_cache, pair, prompt
 from engine.driving import Alone, add, text, twins
 
+from bitlathe._backends import choice
+from bitlathe._backends.registry import ready_backend
 from bitlathe._engine.sampling import Sampling
 from bitlathe._engine.scheduler import Scheduler
+from bitlathe_cpu._runtime import instruction_sets
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +61,22 @@ def check_traffic(model, seed, count=8):
         alone.assert_same_bits(sequence)
 
 
+@pytest.fixture(params=instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setattr(ready_backend("cpu"), "isa", request.param)
+    monkeypatch.setattr(choice, "_chosen", {})
+    return request.param
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_any_traffic_gives_each_sequence_its_bits(family):
-    check_traffic(twins(family)[0], family)
+def test_any_traffic_gives_each_sequence_its_bits(family, isa):
+    check_traffic(twins(family)[0], family + isa, count=5)
+
+
+@pytest.mark.parametrize("family", ["Qwen3_5Moe", "Gemma4 with experts"])
+def test_so_does_a_model_wide_enough_to_round_its_activations(family, isa):
+    torch.manual_seed(0)
+    check_traffic(pair(family, exact=False, hidden_size=512)[0], family + isa)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -71,7 +87,7 @@ def test_more_traffic_for_each_kind_of_state(family, seed):
 
 @pytest.mark.parametrize("family", ["Qwen3_5Moe", "Gemma4", "GptOss"])
 def test_a_models_own_forward_gives_the_same_bits_however_it_is_called(family):
-    model, ids = twins(family)[0], prompt(3, 300)
+    model, ids = pair(family, exact=False)[0], prompt(3, 300)
     with torch.no_grad():
         whole, cache = model(ids).logits, new_cache(model)
         parts = ids[1:2].split([1, 2, 3, 57, 200, 1, 1, 35], dim=1)

@@ -127,6 +127,8 @@ def test_gemmas_assistant_has_the_logits_that_it_has_in_transformers(length, dra
     Alone(model).assert_same_bits(sequence)
 
     its_twin.register_forward_hook(lambda *args: theirs.append(args[2].logits[0, -1].numpy()))
+    its_twin.config.text_config.sliding_window -= 1  # its mask counts both ends
+    its_twin.generation_config.num_assistant_tokens = 3
     twin.generate(torch.tensor([text(length)]), assistant_model=its_twin, max_new_tokens=12)
     np.testing.assert_allclose(ours[0], theirs[0], atol=1e-4)
 
