@@ -1,6 +1,7 @@
 """Every wait ends, and a request that is short of memory fails no other. The limits are lowered."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -26,7 +27,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def server(folder, model):
-    lowered = {"REQUEST_SECONDS": 2, "UNREAD_SECONDS": 1, "CONNECTIONS": 80}
+    lowered = {"REQUEST_SECONDS": 2, "UNREAD_SECONDS": 1, "CONNECTIONS": 80, "PING_SECONDS": 0.01}
     with serving(folder, folder / "log", "--exact", "--cache-size=1MB", **lowered) as server:
         yield server
 
@@ -63,6 +64,37 @@ def test_a_stream_that_is_never_read(server):
                 received = received[:12] + part
     assert received.startswith(b"HTTP/1.1 200")
     assert b"[DONE]" not in received
+
+
+LONG = {"properties": {"text": {"type": "string", "pattern": "^[a-z]{600}$"}}, "required": ["text"]}
+FORCED = {"messages": [user("Hi")], "stream": True, "temperature": 0, "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "sign"),
+    [
+        (
+            "chat/completions",
+            {"tools": [{"function": {"name": "f", "parameters": LONG}}]},
+            ": ping",
+        ),
+        (
+            "messages",
+            {"tools": [{"name": "f", "input_schema": LONG}], "tool_choice": {"type": "any"}},
+            "event: ping",
+        ),
+        (
+            "responses",
+            {"tools": [{"type": "function", "name": "f", "parameters": LONG}], "input": "Hi"},
+            "event: response.in_progress",
+        ),
+    ],
+    ids=["chat", "messages", "responses"],
+)
+def test_a_stream_is_not_silent_during_a_long_call(server, path, fields, sign):
+    _, text = server.exchange(f"/v1/{path}", FORCED | fields)
+    before, _ = re.split("[a-z]{600}", text, maxsplit=1)
+    assert before.count(sign) > 3
 
 
 def test_idle_connections_make_room_for_new_ones(server):

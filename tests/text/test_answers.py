@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from bitlathe._chat.detokenizing import Vocabulary
 from bitlathe._chat.generation import Generation
+from bitlathe._chat.grammars import Format
 from bitlathe._chat.planning import Options, Plan
 from bitlathe._engine.sampling import Sampling
 from bitlathe._engine.sequence import Request
@@ -17,10 +18,10 @@ from bitlathe._engine.sequence import Request
 TOKENIZER, CONFIG = make_tokenizer(), make_model().config
 
 
-def steps(tokens, tokenizer=TOKENIZER, prompt=(0,), continues_text=False, stop=()):
+def steps(tokens, tokenizer=TOKENIZER, prompt=(0,), continues_text=False, **options):
     """The new text and the finish after each token, if the model says these."""
     vocabulary, found = Vocabulary(tokenizer, CONFIG), []
-    plan = Plan(list(prompt), len(tokens), Options(stop=stop), None, [], continues_text)
+    plan = Plan(list(prompt), len(tokens), Options(**options), None, [], continues_text)
     request = Request(plan.prompt, len(tokens), Sampling(temperature=0), vocabulary.ends)
     generation = Generation(plan, request, vocabulary)
     while not (sequence := generation.sequence).is_over:
@@ -94,6 +95,10 @@ def test_a_continuation_keeps_all_its_spaces(prompt):
 
 def test_so_does_an_answer_that_follows_a_lines_end():
     assert text([8, 2], sentencepiece(), [1, 7]) == "    a"
+
+
+def test_so_does_an_answer_that_has_a_format():
+    assert text([8, 2], sentencepiece(), [1, 0], format=Format("regex", " +a")) == "    a"
 
 
 def test_logprobs_spell_each_byte():

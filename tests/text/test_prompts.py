@@ -129,6 +129,7 @@ def test_a_template_with_no_tools_gets_them_in_its_system_prompt_under_a_grammar
     assert speaker.may_say(plan, f"So.\n{call}")
     assert speaker.may_say(plan, "No need.")
     assert not speaker.may_say(plan, call.replace("weather", "other"))
+    assert not speaker.may_say(plan, f"{call}\n{call}")
 
 
 def test_the_template_for_tools_is_used_only_with_tools():

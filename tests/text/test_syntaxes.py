@@ -7,6 +7,7 @@ import pytest
 from text.chat_model import user
 from text.dialects import ARGUMENTS, DIALECTS, JSON, OBJECT, STRING_OR_NULL, WEATHER
 from text.speaking import Speaker, tool
+from tokenizers import normalizers
 
 from bitlathe._chat.grammars import Format
 from bitlathe._chat.planning import Options
@@ -276,6 +277,19 @@ def test_a_format_starts_after_the_thought(name, has_tokens):
         assert speaker.understand(plan, thought + text) == ("No JSON here.", JSON, [])
         assert not speaker.may_say(plan, thought + dialect.text.format("Sure! " + JSON))
         assert speaker.may_say(plan, thought + dialect.call) == bool(tools)
+
+
+@pytest.mark.parametrize("text", ["a<eos>b", "</think>", "<tool_call>", "e\u0301 \u212b"])
+def test_a_text_that_a_format_forces_is_spelt_exactly(text):
+    speaker = Speaker(DIALECTS["qwen3"].template)
+    speaker.tokenizer.backend_tokenizer.normalizer = normalizers.NFC()  # as Qwen's has
+    speaker.reload()
+    options = Options(format=Format("choice", [f"({text})"]))
+    plan = speaker.plan(HI, [], options)
+    constraint = speaker.constraint(plan)
+    constraint.accept(ord("("))
+    assert constraint.forced()[:-1] == list(text.encode())
+    assert speaker.may_say(plan, f"({text})".encode())
 
 
 def test_json_may_be_indented_but_not_for_ever():

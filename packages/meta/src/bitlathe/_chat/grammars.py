@@ -116,7 +116,7 @@ class Grammars:
         return matcher
 
     def _read_vocabulary(self) -> LLTokenizer:
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         backend = copy.copy(getattr(self._tokenizer, "backend_tokenizer", None))
         size = max(self._size, len(self._tokenizer))
@@ -126,7 +126,29 @@ class Grammars:
         backend.no_padding()
         backend.no_truncation()
         backend.add_special_tokens(list(self._marks))  # so that no text can be written with them
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=ends)
+        own = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=ends, slices=[])
+        return LLTokenizer(TokenizerWrapper(_Spelling(own)), n_vocab=size, eos_token=ends)
+
+
+class _Spelling:
+    """A tokenizer that spells any text exactly, and never with a control token.
+
+    Where a grammar leaves no choice of text, llguidance allows only the tokenizer's tokens for it.
+    The model's own would end the answer at a key "<|im_end|>", or normalize a letter.
+    """
+
+    def __init__(self, own: LLTokenizer) -> None:
+        self._own, every = own, range(own.vocab_size)
+        self._control = set(filter(own.is_special_token, every))
+        self.special_token_ids = sorted(self._control)
+        self.tokens = [own.decode_bytes([token]) for token in every]
+        self.bos_token_id, self.eos_token_id = None, own.eos_token
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = self._own.tokenize_bytes(text)
+        if self._control.isdisjoint(tokens) and self._own.decode_bytes(tokens) == text:
+            return tokens
+        return self._own.greedy_tokenize(text.decode())
 
 
 class GrammarConstraint:

@@ -137,6 +137,8 @@ class Planner:
             toolbox.is_exclusive = toolbox.is_required or options.format is not None
             is_strict = any(tool.is_strict for tool in toolbox.tools.values())
             toolbox.is_constrained = toolbox.is_exclusive or is_strict or not dialect.has_tools
+            # A model that never learnt to call would repeat its call, as nothing else is allowed.
+            toolbox.is_parallel &= dialect.has_tools
         closer = dialect.thought.closer if dialect.thought else ""
         return self._plan(
             tokens,

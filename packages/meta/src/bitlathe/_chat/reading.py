@@ -18,8 +18,9 @@ class Reader:
     def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
         self._marks, self._special = plan.marks, vocabulary.special
         # SentencePiece drops a text's first space. That suits an answer that follows a control
-        # token, but after a line's end the space is the model's own.
-        keeps_space = plan.continues_text or vocabulary.bytes_of(plan.prompt[-1])[-1:].isspace()
+        # token, but after a line's end the space is the model's own, and a format counts on it.
+        follows_space = vocabulary.bytes_of(plan.prompt[-1])[-1:].isspace()
+        keeps_space = plan.continues_text or follows_space or plan.options.format is not None
         self._detokenizer = Detokenizer(vocabulary, plan.prompt if keeps_space else ())
         self.parser = plan.new_parser()
 

@@ -42,6 +42,14 @@ class Usage:
     drafted: int = 0
     accepted: int = 0
 
+    def output_details(self) -> dict[str, int]:
+        """By OpenAI's names. Every drafted token counts as predicted."""
+        return {
+            "reasoning_tokens": self.reasoning,
+            "accepted_prediction_tokens": self.accepted,
+            "rejected_prediction_tokens": self.drafted - self.accepted,
+        }
+
 
 class Jobs:
     """Takes up to `parallel + queue` answers, running or waiting."""
@@ -197,6 +205,8 @@ class Job:
             for index, _ in news:
                 if running[index].answer.finish:
                     del running[index]
+            # A long tool call gives no pieces until it ends, and its stream must not fall silent.
+            news = [(at, it) for at, it in news if it or at not in running or running[at].logprobs]
             now = time.monotonic()
             if news or now - self._last_turn > limits.PING_SECONDS:
                 self._last_turn = now

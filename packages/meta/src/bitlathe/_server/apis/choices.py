@@ -179,16 +179,11 @@ class Choices(ABC):
 
     def _usage(self) -> Json:
         usage = self._job.usage
-        details = {
-            "reasoning_tokens": usage.reasoning,
-            "accepted_prediction_tokens": usage.accepted,
-            "rejected_prediction_tokens": usage.drafted - usage.accepted,
-        }
         counts = {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
             "total_tokens": usage.prompt + usage.completion,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": details,
+            "completion_tokens_details": usage.output_details(),
         }
         return {"usage": counts}

@@ -25,7 +25,7 @@ from bitlathe._server.apis.fields import (
 from bitlathe._server.errors import ApiError
 from bitlathe._server.jobs import Job, News
 from bitlathe._server.models import LanguageModel
-from bitlathe._server.replies import PING, EventStream, named_event, new_id, reply
+from bitlathe._server.replies import EventStream, named_event, new_id, reply
 
 _TEXTS = ("input_text", "output_text", "text")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -202,7 +202,9 @@ class _Output:
             for _, pieces in news:
                 for piece in pieces:
                     self._add(piece)
-            yield self._taken() + (b"" if news else PING)
+            if not news:  # Codex gives up on a stream that has only comments
+                self._tell("in_progress", response=self.response)
+            yield self._taken()
         self._finish()
         yield self._taken()
 
@@ -272,7 +274,7 @@ class _Output:
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens": usage.completion,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "output_tokens_details": usage.output_details(),
             "total_tokens": usage.prompt + usage.completion,
         }
         self._tell(status, response=self.response)
