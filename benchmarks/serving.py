@@ -46,9 +46,9 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], url: str) -> None:
-        self.process = process
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
+        self.process, self.port, url = process, port, f"http://127.0.0.1:{port}/v1"
+        self.client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
         self.model = self.client.models.list().data[0].id
 
     def ask(self, prompt: list[int], tokens: int) -> Reply:
@@ -88,7 +88,7 @@ def started(command: list[str]) -> Iterator[Server]:
                     log.seek(0)
                     sys.exit(f"{command[0]} ended:\n{log.read()[-2000:].decode(errors='replace')}")
                 time.sleep(0.2)
-            yield Server(process, url)
+            yield Server(process, port)
         finally:
             process.terminate()
 
