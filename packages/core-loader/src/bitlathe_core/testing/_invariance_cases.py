@@ -120,11 +120,11 @@ class DecodeInvariance:
             with threads(int(rng.choice(THREADS))):
                 return to_numpy(kernel.run(x_in, ops.Step(sequences, positions))[0])
 
-        at_once = run((_new_sequence(program.cache, length, device), x))
-        sequence = _new_sequence(program.cache, length, device)
+        at_once = run((new_sequence(program.cache, length, device), x))
+        sequence = new_sequence(program.cache, length, device)
         for count in rng.permutation(CHUNKS).tolist():
             rows, others = slice(sequence.past, sequence.past + count), int(rng.choice([0, 1, 40]))
-            before = [(_new_sequence(program.cache, others, device), x[-others:] * 3)]
+            before = [(new_sequence(program.cache, others, device), x[-others:] * 3)]
             found = run(*(before if others else []), (sequence, x[rows]))[others:]
             between = f"{count} tokens after {others} of another sequence and all {length}"
             _assert_same_bits(found, at_once[rows], f"{between}, in {self}")
@@ -132,7 +132,7 @@ class DecodeInvariance:
         return True
 
 
-def _new_sequence(cache: ops.CacheShape, length: int, device: torch.device) -> ops.Sequence:
+def new_sequence(cache: ops.CacheShape, length: int, device: torch.device) -> ops.Sequence:
     def zeros(size: int) -> ops.Page:
         page = ops.Page(size, device)
         page.tensor.zero_()

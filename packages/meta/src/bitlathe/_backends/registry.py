@@ -109,6 +109,11 @@ class Entry:
                     self.variants[variant] = self._test(test)
         return self.variants.get(variant) or kernel
 
+    def tried(self, test: Callable[[], None]) -> Refusal | None:
+        """Runs a test whose verdict is the caller's to keep."""
+        with self._lock:
+            return self._test(test)
+
     def _test(self, test: Callable[[], None]) -> Refusal | None:
         self.is_testing = True
         try:

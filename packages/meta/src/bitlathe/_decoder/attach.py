@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitlathe._base.devices import is_capturing
 from bitlathe._base.modes import PLAIN_TYPES, is_intercepted
 from bitlathe._base.torch_internals import has_function_mode, is_any_autocast_enabled
 from bitlathe._decoder.plans import BACKBONES, PIECES
@@ -69,6 +70,7 @@ def is_plain_inference() -> bool:
         or torch.is_grad_enabled()
         or is_any_autocast_enabled()
         or has_function_mode()
+        or is_capturing("cuda")  # a step copies from the host, and launches a graph of its own
     )
 
 

@@ -146,7 +146,7 @@ class PagedCache(DynamicCache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         contents = self._contents
-        chosen = torch.arange(len(contents.rows))[indices]
+        chosen = torch.arange(len(contents.rows), device=getattr(indices, "device", None))[indices]
         if chosen.ndim != 1 or not len(chosen):
             self._spill().batch_select_indices(indices)
             return

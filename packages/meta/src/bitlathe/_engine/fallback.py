@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._engine import graphs
 from bitlathe._engine.context import attention_layers
 from bitlathe._engine.pool import Lease, Pool
-from bitlathe._engine.runner import Output, Span
+from bitlathe._engine.runner import Output, Span, fetch
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -48,7 +47,8 @@ class CacheState:
     def fork(self, length: int) -> CacheState:
         other = copy.copy(self)
         other._leases = [self._runner.pool.lease(self._runner.bytes_for(length))]
-        other.cache = graphs.shallow_copy(self.cache)
+        other.cache = copy.copy(self.cache)  # a step replaces its tensors, and writes to none
+        other.cache.layers = list(map(copy.copy, self.cache.layers))
         other.truncate(length)
         for layer in other.cache.layers:  # a view would hold on to all that it was cut from
             if layer.keys is not None:
@@ -68,6 +68,7 @@ class TransformersRunner:
         self._layers = attention_layers(config, model.dtype.itemsize)
         self.forgets_after = min((it for _, it in self._layers if it), default=math.inf)
         self.short_length = math.inf
+        self.is_remote: bool = model.device.type != "cpu"
         self.reads_chunks = _has_plain_cache(model, config)
 
     def new_state(self, prompt_length: int) -> CacheState:
@@ -78,13 +79,13 @@ class TransformersRunner:
         return sum(size * min(tokens, window or tokens) for size, window in self._layers)
 
     @torch.no_grad()
-    def run(self, spans: list[Span]) -> Output:
+    def run(self, spans: list[Span], *, greedy: bool = False) -> Output:
         rows = []
         for span in spans:
             logits = self._forward(span) if self.reads_chunks else self._generate(span)
             span.state.length += len(span.tokens)
             rows.append(logits[len(logits) - span.logits :].float())
-        return Output(torch.cat(rows).numpy(force=True))
+        return Output(fetch(torch.cat(rows), greedy))
 
     def _ids(self, tokens: list[int]) -> Tensor:
         return torch.tensor([tokens], dtype=torch.int64, device=self.model.device)
@@ -95,9 +96,10 @@ class TransformersRunner:
         model, state = self.model, span.state
         if state.cache is None:
             state.cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-        if (row := graphs.step(model, state.cache, span.tokens)) is not None:
-            return row[None]
-        return graphs.logits_of(model, self._ids(span.tokens), state.cache, max(span.logits, 1))[0]
+        ids, keep = self._ids(span.tokens), max(span.logits, 1)
+        output = model(input_ids=ids, cache=state.cache, use_cache=True, logits_to_keep=keep)
+        logits: Tensor = output.logits[0]
+        return logits
 
     def _generate(self, span: Span) -> Tensor:
         """`generate` is asked for one token, since it alone knows how to step such a model."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bitlathe._backends.registry import registry
 from bitlathe._engine.plan import CHUNK, Plan
 from bitlathe._engine.pool import Pool
-from bitlathe._engine.runner import Output, Span
+from bitlathe._engine.runner import Output, Span, fetch
 from bitlathe._engine.state import PagedState, bytes_for
 from bitlathe._families.builder import Builder, full_name
 from bitlathe._families.guard import Declined, Guard
@@ -100,7 +100,7 @@ class NativeRunner:
         self.plan, self.description, self.pool = plan, description, pool
         self.shape, self.vocabulary = plan.program.cache, plan.program.embeddings
         windows = [window for window in self.shape.windows if window]
-        self._slides = bool(windows)
+        self._slides, self.is_remote = bool(windows), plan.decision.backend != "cpu"
         self.forgets_after = 0 if self.shape.recurrent_bytes else min(windows, default=math.inf)
         rotary = description.rotary
         self.short_length = rotary.short_length or math.inf
@@ -115,7 +115,12 @@ class NativeRunner:
         return bytes_for(self.shape, tokens, CHUNK)
 
     def run(
-        self, spans: list[Span], hidden: Tensor | None = None, vocabulary: int | None = None
+        self,
+        spans: list[Span],
+        hidden: Tensor | None = None,
+        vocabulary: int | None = None,
+        *,
+        greedy: bool = False,
     ) -> Output:
         """`hidden` is the input of a program that has one, and `vocabulary` cuts the head short."""
         sequences, ids = [], []
@@ -133,4 +138,4 @@ class NativeRunner:
             if self._slides:
                 span.state.forget_beyond_windows()
         assert result.logits is not None
-        return Output(result.logits.cpu().numpy(), result.output)
+        return Output(fetch(result.logits, greedy), result.output)

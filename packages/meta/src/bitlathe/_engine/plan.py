@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
@@ -14,13 +15,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from bitlathe._backends import decode_self_test
 from bitlathe._backends.choice import binding, decide
-from bitlathe._backends.registry import describe_error, log
+from bitlathe._backends.registry import describe_error, log, registry
 from bitlathe._base.modes import run_without_modes
 from bitlathe._families.builder import Builder
 from bitlathe._families.guard import Declined, Guard
 from bitlathe_core import decoder as ops
-from bitlathe_core.errors import NoBackendError
+from bitlathe_core.errors import FallbackWarning, NoBackendError
 
 SWITCH = "BITLATHE_DECODER"
 CHUNK = 512
@@ -37,14 +39,28 @@ class Plan:
 
     def __init__(self, builder: Builder, program: ops.Program) -> None:
         self.program, self.device, self.dtype = program, builder.device, builder.dtype
-        self.decision = decide(ops.DecodeCall(self.device, self.dtype, builder.exact, program))
+        self.decision = decide(
+            call := ops.DecodeCall(self.device, self.dtype, builder.exact, program)
+        )
         if self.decision.kernel.fallback:
             declined = self.decision.declined.items()
+            for name, reason in declined:
+                if any(
+                    it and it.reason == reason for it in registry().entries[name].variants.values()
+                ):
+                    raise _distrust(name, reason)
             reasons = "".join(f"; {name}: {reason}" for name, reason in declined)
             raise Declined(f"no backend for {self.device} has a decoder{reasons}")
         if others := set(builder.backends.values()) - {self.decision.backend}:
             raise Declined(f"its linear layers run on {min(others)}, which has no decoder")
         self.run: Callable[[Tensor | None, ops.Step], ops.Result] = self.decision.kernel.run
+        entry = registry().entries[self.decision.backend]
+        if refusal := entry.tried(
+            functools.partial(
+                decode_self_test.check_sizes, entry.backend, call, self.decision.kernel
+            )
+        ):
+            raise _distrust(entry.name, refusal.reason)
 
     def check_is_quantized(self) -> None:
         """torch multiplies floats faster than a decoder does."""
@@ -68,6 +84,12 @@ class Plan:
         finally:
             _is_in_trial.reset(token)
         raise Declined(f"a trial step differs from its own forward by {error / size:.0%}")
+
+
+def _distrust(backend: str, reason: str) -> Declined:
+    message = f"the {backend} decoder is not used, which is slower: {reason}"
+    warnings.warn(f"bitlathe: {message}", FallbackWarning, stacklevel=1)
+    return Declined(message)
 
 
 class Plans(Generic[T]):
@@ -105,7 +127,7 @@ class Plans(Generic[T]):
         try:
             guard.no_global_hooks()
             return guard, binding(), self._make(guard, module)
-        except (MemoryError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError, FallbackWarning):
             raise
         except (Declined, NoBackendError) as error:
             reason = str(error)

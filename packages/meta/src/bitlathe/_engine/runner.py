@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from typing_extensions import Self
 
@@ -48,7 +49,18 @@ class Output(NamedTuple):
     """The rows of all spans, in order."""
 
     logits: Floats
+    """After a greedy step, each row may be just its likeliest token, as an integer."""
     hidden: Tensor | None = None
+
+
+def fetch(logits: Tensor, greedy: bool) -> Floats:
+    """An Output's logits. A row that is not finite comes whole, for the sampler to complain of."""
+    if greedy:
+        best, tokens = logits.max(-1)
+        likeliest = torch.where(best.isfinite(), tokens, -1).numpy(force=True)
+        if (likeliest >= 0).all():
+            return likeliest
+    return logits.numpy(force=True)
 
 
 class Runner(Protocol):
@@ -60,11 +72,16 @@ class Runner(Protocol):
     """Past this many tokens, a state cannot return to every earlier length."""
     short_length: float
     """A longer text has other frequencies, for which its first tokens must be read again too."""
+    is_remote: bool
+    """Whether its logits have to be copied from a device."""
 
     def new_state(self, prompt_length: int) -> State: ...
 
     def bytes_for(self, tokens: int) -> int:
         """The most that one state takes on its way to this length."""
 
-    def run(self, spans: list[Span]) -> Output:
-        """Appends each span's tokens to its state. If it raises, the states are spoiled."""
+    def run(self, spans: list[Span], *, greedy: bool = False) -> Output:
+        """Appends each span's tokens to its state. If it raises, the states are spoiled.
+
+        `greedy` says that only the likeliest token of each row is wanted.
+        """

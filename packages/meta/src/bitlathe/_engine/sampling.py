@@ -55,6 +55,12 @@ class Sampling:
                 legal = f"{least} or more" if most == math.inf else f"from {least} to {most}"
                 raise ValueError(f"{name} must be {legal}, got {value}")
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it takes the token with the highest logit."""
+        penalties = self.repetition_penalty - 1, self.presence_penalty, self.frequency_penalty
+        return self.temperature < _COLDEST and not (self.logit_bias or any(penalties))
+
     @classmethod
     def for_model(cls, generation_config: Any, **asked: Any) -> Sampling:
         """What was asked, with the model's own settings for all that is missing or None."""

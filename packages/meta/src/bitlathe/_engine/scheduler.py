@@ -317,7 +317,10 @@ class Scheduler:
         started = time.perf_counter()
         try:
             try:
-                output = self._runner.run(list(batch.values()))
+                if self._runner.is_remote and all(job.sequence.is_greedy for job in batch):
+                    output = self._runner.run(list(batch.values()), greedy=True)
+                else:
+                    output = self._runner.run(list(batch.values()))
             except Exception as error:
                 self._isolate(batch, error)
                 return

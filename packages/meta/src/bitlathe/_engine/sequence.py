@@ -77,13 +77,20 @@ class Sequence:
     def is_over(self) -> bool:
         return self.is_cancelled or self.finish is not None
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether all that it needs of a token's logits is which is the highest."""
+        request = self.request
+        readers = self.rules, request.constraint, request.top_logprobs, request.prompt_logprobs
+        return request.sampling.is_greedy and all(it is None for it in readers)
+
     def score(self, logits: Floats) -> None:
         """Takes the logits that predict the first prompt token that has no logprobs yet."""
         token = self.request.prompt[len(self.prompt_logprobs) + 1]
         self.prompt_logprobs.append(_logprobs(logits, token, self.request.prompt_logprobs or 0))
 
     def choose(self, logits: Floats) -> Token:
-        """Samples the next token, and appends it."""
+        """Samples the next token, and appends it. If it `is_greedy`, it may be given the token."""
         request, constraint = self.request, self.request.constraint
         self.last_token_time = time.perf_counter()
         if not self.tokens:
@@ -91,8 +98,11 @@ class Sequence:
         if not request.max_tokens:
             self.finish = "length"
             return Token(None, None, self.finish)
-        scores = logits if self.rules is None else self.rules.apply(self.tokens, logits)
-        token = self.sampler.sample(scores if constraint is None else constraint.mask(scores))
+        if logits.ndim:
+            scores = logits if self.rules is None else self.rules.apply(self.tokens, logits)
+            token = self.sampler.sample(scores if constraint is None else constraint.mask(scores))
+        else:
+            token = int(logits)
         self.tokens.append(token)
         if token in request.ends:
             self.finish = "stop"

@@ -8,17 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bitlathe._backends.choice import choose_for_experts
 from bitlathe._backends.registry import registry
 from bitlathe._base.extras import require_transformers
 from bitlathe._decoder.explain import explain
-from bitlathe._engine import graphs
 from bitlathe._engine.sampling import Floats, Sampling
 from bitlathe._engine.scheduler import Scheduler
 from bitlathe._engine.sequence import Request, Sequence, Token
 from bitlathe._verify.checks import NotApplicable
 from bitlathe._verify.twins import VOCABULARY, WIDTH, Twins, random_tokens
-from bitlathe_core.format import WeightInfo
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -87,8 +84,6 @@ def check(twins: Twins) -> None:
             alone = torch.cat([_logits(model, [text], drafts=False) for text in texts])
             if not torch.equal(alone, together):
                 raise AssertionError("a token's logits depend on what shares its step")
-    elif model in graphs.declined and not _runs_experts_singly(twins):
-        raise AssertionError(f"it ran without a graph: {graphs.declined[model]}")
 
 
 def _logits(model: PreTrainedModel, texts: list[Tensor], drafts: bool) -> Tensor:
@@ -106,11 +101,3 @@ def _logits(model: PreTrainedModel, texts: list[Tensor], drafts: bool) -> Tensor
     while scheduler.is_busy:
         scheduler.step()
     return torch.from_numpy(np.array([script.logits for script in scripts]))
-
-
-def _runs_experts_singly(twins: Twins) -> bool:
-    """Then the host reads the routing, and a graph is not to be had."""
-    if not any(parameter.ndim == 3 for parameter in twins.quantized.parameters()):
-        return False
-    info = WeightInfo(WIDTH, WIDTH, 4, 32, torch.float16)
-    return choose_for_experts(twins.device, twins.dtype, 1, info, False).run_experts is None
