@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from formats.helpers import error, logits
+from formats.helpers import error, json_in, logits
 from formats.hub import NAME, serving
 from formats.test_drafters import published
 from formats.tiny_models import byte_level_tokenizer, float_model
@@ -132,6 +132,27 @@ def test_a_tokenizers_settings_as_older_releases_saved_them(tmp_path):
     settings.write_text('{"eos_token": "<new>"}')
     with pytest.raises(bitlathe.CheckpointError, match="'<new>', which is not one of the model's"):
         source.tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("base/generation_config.json", "eos_token_id", ["2", "9"]),
+        ("base/generation_config.json", "temperature", "0.7"),
+        ("base/tokenizer_config.json", "model_max_length", "512"),
+        ("lora/generation_config.json", "eos_token_id", "9"),
+        ("lora/adapter_config.json", "lora_alpha", "16"),
+        ("lora/adapter_config.json", "peft_type", "LORA."),
+    ],
+)
+def test_a_mistyped_setting_is_named(run, tmp_path, file, key, value):
+    tune(base(tmp_path / "base"), lora("v_proj"), tmp_path / "lora")
+    (tmp_path / "lora" / "generation_config.json").write_text("{}")
+    with json_in(tmp_path / file) as content:
+        content[key] = value
+    status, _, notes = run("generate", tmp_path / "base", "a", "--adapter", tmp_path / "lora")
+    assert status == 1
+    assert f"{tmp_path / file} has {key} {value!r}" in notes
 
 
 def test_a_models_drafter_is_not_expected_to_be_tuned(run, tmp_path):

@@ -7,7 +7,10 @@ from typer import Argument, Option
 MODEL = Annotated[str, Argument(help="A folder, a GGUF file, or a name on the Hugging Face Hub.")]
 FILENAME = Annotated[str | None, Option(help="The file to load, where there are several models.")]
 REVISION = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
-BITS = Annotated[int | None, Option(help="Bits per weight, from 1 to 8.  [default: 4]")]
+BITS = Annotated[
+    int | None,
+    Option(help="Bits per weight, from 1 to 8.  [default: 4 for a language model, else 8]"),
+]
 GROUP_SIZE = Annotated[
     str | None,
     Option(help="Inputs per scale: a multiple of 16, or none for a whole row.  [default: 64]"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -57,6 +58,13 @@ class Settings:
         if type(value) not in (int, float) or not 0 < value < math.inf:
             self.refuse(keys[0], value, "a positive number")
         return float(value)
+
+    def check_numbers(self, pattern: str) -> None:
+        """For another library's settings, where text in place of a number fails late or never."""
+        for key in filter(re.compile(pattern).fullmatch, self.values):
+            value = self.get(key, default=[])
+            if not {*map(type, value if isinstance(value, list) else [value])} <= {int, float}:
+                self.refuse(key, value, "numbers, without quotes")
 
     def bits(self, *keys: str, among: Collection[int], default: int | None = None) -> int:
         value = self.get(*keys, default=default)

@@ -55,6 +55,7 @@ _NOT_MODELS = {
     "adapter_config.json": "a PEFT adapter; name its base model, and give this as --adapter",
     "model_index.json": "a diffusers pipeline; name the folder of one model, such as its unet",
 }
+_NUMBERS = "(bos|eos|pad)_token_id|temperature|top_[kp]|min_p|repetition_penalty"
 _ATTEMPTS, _PAUSE = 200, 0.01
 
 
@@ -124,7 +125,7 @@ def _open(found: Found, config_stamp: object, headers_only: bool) -> Checkpoint:
     if method == FLOAT and not config_stamp:
         others = [f"; {folder.name} is {_NOT_MODELS[name]}" for name in folder.fetch(_NOT_MODELS)]
         raise CheckpointError(f"{path} cannot be read: there is no such file{''.join(others)}")
-    generation = read_config(folder.path / GENERATION) if folder.fetch([GENERATION]) else None
+    generation = generation_in(folder)
     location, entries = folder.path, {}
     if method == METHOD:
         check_version(str(path), settings.get("format_version"))
@@ -144,6 +145,15 @@ def _open(found: Found, config_stamp: object, headers_only: bool) -> Checkpoint:
             config, entries = restore(Settings(path, config), entries)
     plain = _without_quantization(config)
     return Checkpoint(method, folder, location, path, plain, generation, settings, entries, names)
+
+
+def generation_in(folder: Folder) -> dict[str, Any] | None:
+    """The contents of its generation config."""
+    if not folder.fetch([GENERATION]):
+        return None
+    content = read_config(path := folder.path / GENERATION)
+    Settings(path, content).check_numbers(_NUMBERS)
+    return content
 
 
 def _is_gguf(path: Path) -> bool:

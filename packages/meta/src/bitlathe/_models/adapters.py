@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe._checkpoint.companions import VOCABULARIES, tokenizer_files
-from bitlathe._checkpoint.files import GENERATION, read_object
+from bitlathe._checkpoint.files import read_object
 from bitlathe._checkpoint.names import locate
+from bitlathe._conversion.settings import Settings
 from bitlathe._families.family import DRAFTER
+from bitlathe._formats.opening import generation_in
 from bitlathe._models.tokenizers import chat_templates, read_tokenizer
 from bitlathe.nn._slots import slots
 from bitlathe.nn._tensor import QuantizedTensor
@@ -35,7 +37,7 @@ class Adapter:
 
     def __init__(self, name: str) -> None:
         require_package("peft", module="peft")
-        from peft import PeftConfig
+        from peft import PeftConfig, PeftType
 
         self.name = name
         try:
@@ -45,8 +47,11 @@ class Adapter:
                     raise CheckpointError(f"{folder.name} has no file {_CONFIG}")
                 if not (weights := folder.present(_WEIGHTS)[:1]):
                     raise CheckpointError(f"{folder.name} has no file {_WEIGHTS[0]}")
-            settings = read_object(folder.path / _CONFIG)
-            self.config = PeftConfig.from_peft_type(**settings)
+            settings = Settings(folder.path / _CONFIG, read_object(folder.path / _CONFIG))
+            settings.check_numbers("r|lora_alpha|lora_dropout")
+            kind = settings.word("peft_type", among=[it.value.lower() for it in PeftType]).upper()
+            self.config = PeftConfig.from_peft_type(**{**settings.values, "peft_type": kind})
+            self._generation = generation_in(folder)
             folder.download(weights)
         except Exception as error:  # peft's configs raise errors of every kind
             raise self._unreadable(error) from error
@@ -134,8 +139,8 @@ class Adapter:
                 f"the adapter {self.name} does not fit this model at {strays[0]}; name the model "
                 "that it was trained on"
             )
-        if self.folder.fetch([GENERATION]) and model.can_generate():
-            model.generation_config.update(**read_object(self.folder.path / GENERATION))
+        if self._generation and model.can_generate():
+            model.generation_config.update(**self._generation)
         return wrapper
 
     def _unreadable(self, error: Exception) -> CheckpointError:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe._checkpoint.companions import TEMPLATES, VOCABULARIES, tokenizer_files
-from bitlathe._checkpoint.files import read_object
+from bitlathe._checkpoint.files import MAX_INDEX_BYTES, read_object
 from bitlathe._checkpoint.location import Folder
+from bitlathe._conversion.settings import Settings
 from bitlathe._data.encodings import decoded
 from bitlathe_core.errors import CheckpointError
 
@@ -23,6 +24,9 @@ def read_tokenizer(folder: Folder, name: str, config: Any) -> Any:
     with folder.explaining():
         if not {*VOCABULARIES, "tokenizer_config.json"} & set(files):  # transformers would not say
             raise CheckpointError(f"{name} has no tokenizer; save one in its folder")
+    if "tokenizer_config.json" in files:  # transformers would not name the file either
+        path = folder.path / "tokenizer_config.json"
+        Settings(path, read_object(path, MAX_INDEX_BYTES)).check_numbers("model_max_length")
     # transformers would take a byte-order mark for text, and needs a path in UTF-8.
     with tempfile.TemporaryDirectory() as clean:
         for file in files:
