@@ -32,4 +32,4 @@ def assert_conforms(source, installed):
     done = python("-m", "pytest", "-q", source / "test_tiny.py", path=[installed])
     passed, refused = map(int, re.search(r"(\d+) passed, (\d+) skipped", done.stdout).groups())
     assert passed + refused > 300, done.stdout
-    assert passed - 1 == refused / 7, "it takes one width in eight, and its declarations pass"
+    assert passed - 2 == refused / 7, "it takes one width in eight, and two other tests pass"
