@@ -85,6 +85,20 @@ def test_gptq_zero_points_of_0_and_15_in_one_word(tmp_path):
     layer.check(tmp_path, config, tensors)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("writer", ["gptqmodel:0.9.0", ["optimum:2.0.0", "gptqmodel:7.1.0-dev"]])
+def test_gptqmodel_subtracts_from_whole_words(bits, writer, tmp_path):
+    layer = Layer(bits)
+    layer.zeros[::5] = 0
+    config, tensors = layer.gptq()
+    if bits != 3 or isinstance(writer, str):
+        tensors["qzeros"] = zeros = words(layer.zeros.T, bits)
+        for word in range(zeros.shape[1]):
+            first = [2, 1, 0][word % 3] if bits == 3 else 0
+            zeros[:, word] = zeros[:, word].long() - sum(1 << at for at in range(first, 32, bits))
+    layer.check(tmp_path, config | {"meta": {"quantizer": writer}}, tensors)
+
+
 @pytest.mark.parametrize(("written", "label"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
 def test_symmetric_gptq_under_the_wrong_version(written, label, tmp_path):
     layer = Layer()

@@ -8,9 +8,11 @@ g_idx    [K], optional            the group of each input
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from bitlathe._conversion.entry import Entry
@@ -20,6 +22,10 @@ from bitlathe._formats.tensors import FLOATS, INTEGERS, Stored, Tensors
 
 # Tools disagree on how to pack 5, 6 and 7 bits.
 _WIDTHS = (2, 3, 4, 8)
+_SUBTRACTED = {2: [0x55555555], 4: [0x11111111], 8: [0x01010101]}
+"""GPTQModel writes version 1 by subtracting from whole words, so a 0 borrows from its neighbour."""
+_SUBTRACTED_BEFORE_6_1 = {3: [0x24924924, 0x92492492, 0x49249249]}
+"""From each three words. These are not a 1 in each field, so even symmetric files differ."""
 
 
 def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
@@ -29,9 +35,10 @@ def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
         settings.refuse("rotation", rotation, "weights that need none")
     widths, sizes = named_kinds(settings)
     shift, contradicting = int(version == "gptq"), []
+    is_symmetric, subtracted = settings.get("sym") is True, _subtracted(settings) if shift else {}
     for layer in tensors.layers(".qweight"):
         entry, is_mislabelled = _weight(
-            tensors, layer, widths, sizes, shift, settings.get("sym") is True
+            tensors, layer, widths, sizes, shift, is_symmetric, subtracted
         )
         contradicting += [layer] * is_mislabelled
         yield f"{layer}.weight", entry
@@ -43,6 +50,15 @@ def read(settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Entry]]:
             "give other values",
             stacklevel=2,
         )
+
+
+def _subtracted(settings: Settings) -> dict[int, list[int]]:
+    meta = settings.get("meta")
+    writers = str(meta.get("quantizer")) if isinstance(meta, dict) else ""
+    if not (release := re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", writers.lower())):
+        return {}
+    is_old = (int(release[1]), int(release[2])) < (6, 1)
+    return _SUBTRACTED | _SUBTRACTED_BEFORE_6_1 if is_old else _SUBTRACTED
 
 
 def named_kinds(settings: Settings) -> tuple[set[int], set[int]]:
@@ -75,7 +91,13 @@ def group_size_of(scales: Stored, k: int, sizes: Collection[int]) -> int:
 
 
 def _weight(
-    tensors: Tensors, layer: str, widths: set[int], sizes: set[int], shift: int, is_symmetric: bool
+    tensors: Tensors,
+    layer: str,
+    widths: set[int],
+    sizes: set[int],
+    shift: int,
+    is_symmetric: bool,
+    subtracted: Mapping[int, Sequence[int]],
 ) -> tuple[Entry, bool]:
     """Also whether all its zero points are the middle code as the other version stores it."""
     scales = tensors.take(f"{layer}.scales", FLOATS, None, None)
@@ -96,7 +118,12 @@ def _weight(
     is_mislabelled = is_symmetric and bool((stored_zeros() == 2 ** (bits - 1) - other).all())
 
     def values() -> Values:
-        points = (stored_zeros() + (other if is_mislabelled else shift)) & (2**bits - 1)
+        if bits in subtracted and not is_mislabelled:
+            words, steps = zeros.read(), torch.tensor(subtracted[bits])
+            words = (words + steps[torch.arange(words.shape[1]) % len(steps)]).int()
+            points = unpack(as_stream(words), bits, n)
+        else:
+            points = (stored_zeros() + (other if is_mislabelled else shift)) & (2**bits - 1)
         return Values(as_stream(codes.read().T), scales.read().T, points.T)
 
     size = group_size_of(scales, k, sizes)
