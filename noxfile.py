@@ -33,6 +33,7 @@ SUITES = {
     "loader": "The loader, on real libraries for Linux, Windows and macOS.",
     "emulated": "The CPU kernels under the sanitizers and qemu, and the GPU kernels' host shim.",
     "wheels": "What the wheels hold, and each way to install them. Run `wheels` first.",
+    "clients": "The server, with real agent libraries, chat templates and an evaluation harness.",
     "peers": "The benchmarks, against the real llama.cpp.",
 }
 """The folders under tests/ that need more, which their requirements.txt and apt.txt list."""
@@ -139,7 +140,7 @@ def add_suite(suite: str) -> None:
         else:
             if suite == "peers" and platform.machine() == "x86_64":  # see benchmarks/README.md
                 session.env["CMAKE_ARGS"] = "-DCMAKE_CXX_FLAGS=-mno-amx-int8"
-            models = suite in ("cuda", "peers")
+            models = suite in ("clients", "cuda", "peers")
             install(session, requirements, vendors={suite} & {*VENDORS}, models=models)
         arguments = [argument for argument in session.posargs if argument != "--on-device"]
         if "--on-device" in session.posargs:  # or a lost device would pass on the stand-ins

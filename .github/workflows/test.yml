@@ -78,7 +78,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, test-loader, test-emulated, test-wheels, test-oldest]
+        session: [lint, test-loader, test-emulated, test-wheels, test-clients, test-oldest]
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v6

@@ -292,6 +292,11 @@ def test_a_text_that_a_format_forces_is_spelt_exactly(text):
     assert speaker.may_say(plan, f"({text})".encode())
 
 
+def test_a_bad_schemas_error_is_one_line_about_the_schema():
+    with pytest.raises(ValueError, match=r"cannot be enforced: Invalid type: colour\Z"):
+        speaker_of("qwen3").plan(HI, [], Options(format=Format("json_schema", {"type": "colour"})))
+
+
 def test_json_may_be_indented_but_not_for_ever():
     speaker = speaker_of("qwen3")
     plan = speaker.plan(HI, [], Options(format=Format("json_schema", {"type": "object"})))

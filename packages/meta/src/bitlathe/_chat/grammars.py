@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 import threading
 from collections.abc import Collection
 from functools import lru_cache
@@ -23,6 +24,8 @@ MOST_CHARACTERS = 1 << 20
 """Of a whole grammar, with its schemas."""
 _SECONDS = 1
 _KEPT = 16
+_LISTING = re.compile(r"(?s)^at \d+\(\d+\): failed to compile JSON schema: |\n *\d+ \| .*")
+"""llguidance's errors quote the grammar, which the user did not write."""
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 """For each byte of a mask, what to add to its eight logits."""
@@ -86,7 +89,9 @@ def _check_length(grammar: str) -> None:
 
 
 def _unusable(cause: str) -> ValueError:
-    return ValueError(f"the schema or grammar cannot be enforced: {cause}")
+    return ValueError(
+        f"the schema or grammar cannot be enforced: {_LISTING.sub('', cause).strip()}"
+    )
 
 
 class Grammars:

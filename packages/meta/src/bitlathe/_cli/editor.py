@@ -13,6 +13,7 @@ from prompt_toolkit.application import get_app_session
 from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 
 from bitlathe._cli.output import note
@@ -36,6 +37,7 @@ def typed_messages(clear: Callable[[], None]) -> Iterator[str]:
         multiline=True,
         prompt_continuation="  ",
         key_bindings=keys,
+        input_processors=[TabsProcessor(4, " ", " ")],
         output=create_output(always_prefer_tty=True),
     )
     note("Ctrl-C stops an answer, /help lists the commands, and /exit or Ctrl-D leaves.")
