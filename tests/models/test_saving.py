@@ -62,6 +62,17 @@ def test_a_users_file_in_the_way_is_kept_each_time(tmp_path, mine, name):
         assert torch.equal(logits(bitlathe.load(out)), logits(model))
 
 
+def test_an_edit_far_into_our_weights_is_kept(tmp_path):
+    model = torch.nn.Linear(2048, 2100, bias=False)
+    bitlathe.save(model, tmp_path)
+    with (tmp_path / "model.safetensors").open("rb+") as file:
+        file.seek(-4, 2)
+        file.write(b"edit")
+    with pytest.warns(UserWarning, match="moved files that bitlathe did not write"):
+        bitlathe.save(model, tmp_path)
+    assert (tmp_path / "before-bitlathe-1" / "model.safetensors").read_bytes().endswith(b"edit")
+
+
 def test_an_edit_of_our_config_is_kept(tmp_path, mine):
     model = quantized(mine)
     bitlathe.save(model, out := tmp_path / "out")

@@ -53,7 +53,7 @@ def weight_files(folder: Path) -> set[str]:
 
 
 def fingerprint(path: Path) -> str:
-    """Of a file or a folder. A large file is told by its size and its first 16 MiB."""
+    """Of a file or a folder."""
     digest = hashlib.sha256()
     for part in sorted(path.rglob("*")) if path.is_dir() else [path]:
         if part.is_file():
@@ -61,7 +61,8 @@ def fingerprint(path: Path) -> str:
                 digest.update(
                     f"{part.relative_to(path).as_posix()!a} {part.stat().st_size}".encode()
                 )
-                digest.update(file.read(16 << 20))
+                while block := file.read(1 << 20):
+                    digest.update(block)
     return digest.hexdigest()[:16]
 
 
@@ -81,12 +82,13 @@ def record_files(folder: Path) -> None:
     write_json(folder / CONFIG, config)
 
 
-def our_files(folder: Path) -> set[str]:
-    """Those that bitlathe wrote and nobody has changed since."""
+def our_files(folder: Path, *, with_weights: bool = True) -> set[str]:
+    """Those that bitlathe wrote and nobody has changed since. Telling that reads all of each."""
     if not (description := saved_description(folder)):
         return set()
     if not isinstance(files := description.get("files"), dict):  # `save_pretrained` lists none
         return {CONFIG, *weight_files(folder), *(path.name for path in folder.glob(GENERATION))}
-    found = {path.name: fingerprint(path) for path in folder.iterdir() if path.name in files}
+    names = files.keys() - (() if with_weights else weight_files(folder))
+    found = {path.name: fingerprint(path) for path in folder.iterdir() if path.name in names}
     found[CONFIG] = _config_fingerprint(saved_config(folder))
     return {name for name, digest in found.items() if digest == files.get(name)}

@@ -229,7 +229,8 @@ def _spare_users_tokenizer(folder: Path, new: Path) -> None:
     """A tokenizer that was not asked for does not replace one that the user gave this model."""
     own, copied = tokenizer_files(Folder(folder)), tokenizer_files(Folder(new))
     is_given = saved_description(folder).get("tokenizer_given")
-    is_users = is_given or not {name.partition("/")[0] for name in own} <= our_files(folder)
+    ours = our_files(folder, with_weights=False)
+    is_users = is_given or not {name.partition("/")[0] for name in own} <= ours
     if not (is_users and {"tokenizer.json", "tokenizer_config.json"} & set(own)):
         return
     before, after = saved_config(folder), saved_config(new)
