@@ -45,7 +45,7 @@ def clients() -> list[Client]:
     endless = {"stream": True, "max_tokens": 2000, "ignore_eos": True}
     wordy = endless | {"n": 80, "logprobs": True, "top_logprobs": 20}
     long = json.dumps({"messages": [{"role": "user", "content": "word " * 50_000}]}).encode()
-    return [
+    return [  # the last two are just small enough to be parsed
         Client("plain", 14),
         Client("streamed", 14, fields={"stream": True}),
         Client("schema", 6, fields={"json_schema": schema}),
@@ -55,8 +55,8 @@ def clients() -> list[Client]:
         Client("never sends", 6),
         Client("too large", 2, body=b" " * (9 << 20)),
         Client("too long", 2, body=long),
-        Client("too deep", 2, body=history('{"a":' * 190 + "1" + "}" * 190, 3000)),
-        Client("too many", 2, body=history("{}", 160_000)),
+        Client("too deep", 2, body=history('{"a":' * 190 + "1" + "}" * 190, 1200)),
+        Client("too many", 2, body=history("{}", 80_000)),
     ]
 
 

@@ -369,8 +369,9 @@ RUBBISH = [
     (CHAT, {"messages": [user(None)]}, 400, "a user message needs content"),
     (CHAT, {"messages": [user(IMAGE)]}, 400, "messages.0.content.0.type must be 'text'"),
     (CHAT, {"messages": [BAD_CALL]}, 400, "arguments must be a JSON object"),
-    (CHAT, history(DEEP, 2000), 400, "over 200,000 JSON values"),
-    (CHAT, history({}, 160_000), 400, "over 200,000 JSON values"),
+    (CHAT, history(DEEP, 1200), 400, "over 200,000 JSON values"),
+    (CHAT, history({}, 80_000), 400, "over 200,000 JSON values"),
+    (CHAT, history({}, 160_000), 413, "over 250,000 lists and objects"),
     (CHAT, {"messages": HI, "max_tokens": -2}, 400, "max_tokens"),
     (CHAT, {"messages": HI, "top_p": 2}, 400, "top_p must be from 0 to 1, got 2"),
     (CHAT, {"messages": HI, "n": 10**9}, 400, "n: Input should be less than or equal to 128"),
@@ -394,7 +395,7 @@ RUBBISH = [
     (TEXT, {"prompt": [1] * CONTEXT}, 400, "must have fewer than 200000"),
     (TEXT, {"prompt": "a" * (8 << 20)}, 413, "over 8,388,608 bytes"),
     (TEXT, [b" " * (1 << 20)] * 9, 413, "over 8,388,608 bytes"),  # chunked, so of no stated length
-    (TEXT, {"prompt": [[]] * 600_000}, 413, "over 500,000 lists and objects"),
+    (TEXT, {"prompt": [[]] * 300_000}, 413, "over 250,000 lists and objects"),
     ("/v1/embeddings", {"input": "a"}, 400, "does not answer /v1/embeddings"),
     ("/v1/nothing", {}, 404, "Not Found"),
     (CHAT, None, 405, "Method Not Allowed"),
@@ -510,10 +511,11 @@ def test_32_clients_of_which_some_leave_or_send_rubbish(server, model):
     server.wait_for_load(0)
 
 
-def test_a_request_for_many_choices_leaves_room_for_others(server):
-    with server.connect() as connection:
-        server.send(connection, CHAT, ENDLESS | {"n": 80, "stream": True})
-        server.wait_for_load(PARALLEL * 3 // 4)
+def test_requests_for_many_choices_leave_room_for_others(server):
+    with server.connect() as first, server.connect() as second:
+        for connection, load in [(first, PARALLEL * 3 // 4), (second, PARALLEL - 1)]:
+            server.send(connection, CHAT, ENDLESS | {"n": 80, "stream": True})
+            server.wait_for_load(load)
         assert chat(server).choices[0].finish_reason == "length"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from pydantic_core import from_json
@@ -18,10 +18,14 @@ from bitlathe._server.errors import ApiError, queue_full
 class Bodies:
     def __init__(self) -> None:
         self._bytes = 0
+        self._large = asyncio.Lock()
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        """The body counts against the limit for all of them until the block ends."""
+        """The body counts against the limit for all of them until the block ends.
+
+        Large ones take turns, since parsing holds the interpreter, and so stops every stream.
+        """
         if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
             raise _too_large()
         body = bytearray()
@@ -33,7 +37,8 @@ class Bodies:
             except asyncio.TimeoutError:
                 message = f"the body did not arrive in {limits.REQUEST_SECONDS:g} s"
                 raise ApiError(408, message, "timeout") from None
-            yield body
+            async with self._large if len(body) > limits.SMALL_BODY_BYTES else nullcontext():
+                yield body
         finally:
             self._bytes -= len(body)
             body.clear()

@@ -55,9 +55,7 @@ class Jobs:
     """Takes up to `parallel + queue` answers, running or waiting."""
 
     def __init__(self, worker: Worker, parallel: int, queue: int) -> None:
-        self.worker, self.capacity = worker, parallel + queue
-        self.share = max(1, parallel * 3 // 4)
-        """The most answers of one request at a time, so that it leaves room for others."""
+        self.worker, self._parallel, self._capacity = worker, parallel, parallel + queue
         self.admitted: set[Job] = set()
         self.is_stopping = False
         self.preparing = ThreadPoolExecutor(_PREPARING_THREADS, "bitlathe-prompts")
@@ -66,10 +64,14 @@ class Jobs:
     def load(self) -> int:
         return sum(job.load for job in self.admitted)
 
+    def share(self, job: Job) -> int:
+        """The most answers of that request at a time, so that it leaves room for others."""
+        return max(1, (self._parallel - self.load + job.load) * 3 // 4)
+
     def admit(self, receive: Receive) -> Job:
         if self.is_stopping:
             raise shutting_down()
-        if self.load >= self.capacity:
+        if self.load >= self._capacity:
             raise queue_full()
         return Job(self, receive)
 
@@ -160,11 +162,10 @@ class Job:
 
         It returns once there is news, so that a refusal can still be the response's status.
         """
-        jobs, self._choices = self._jobs, choices
+        self._choices = choices
         if grammar := plans[0].grammar:
             await self.prepare(partial(engine.grammars.compile, grammar))
-        window = max(1, min(jobs.share, jobs.capacity - jobs.load + 1))
-        news = self._news(engine, plans, window, is_streamed)
+        news = self._news(engine, plans, is_streamed)
         first = await anext(news)
 
         async def all_news() -> AsyncIterator[News]:
@@ -179,14 +180,16 @@ class Job:
             pass
 
     async def _news(
-        self, engine: TextEngine, plans: Sequence[Plan], window: int, is_streamed: bool
+        self, engine: TextEngine, plans: Sequence[Plan], is_streamed: bool
     ) -> AsyncIterator[News]:
         running: dict[int, Generation] = {}
         self._running, total = running, len(plans) * self._choices
         # Without a stream or a stop string, nobody needs each token at once.
         is_eager = is_streamed or bool(plans[0].options.stop)
         while running or len(self.generations) < total:
-            while len(running) < window and (index := len(self.generations)) < total:
+            while (index := len(self.generations)) < total and len(running) < self._jobs.share(
+                self
+            ):
                 self._check()
                 plan, choice = divmod(index, self._choices)
                 generation = engine.prepare(plans[plan], choice, self._notifier(is_eager))

@@ -1,7 +1,7 @@
 """The server's sizes and deadlines. Each lies well above what an agent needs."""
 
 BODY_BYTES = 8 << 20
-BODY_BRACKETS = 500_000
+BODY_BRACKETS = 250_000
 """Each may become an object, and parsing holds the interpreter until it is done."""
 ALL_BODIES_BYTES = 128 << 20
 SMALL_BODY_BYTES = 256 << 10
