@@ -26,7 +26,7 @@ class Generation:
     ) -> None:
         self.plan, self.answer = plan, Answer(prompt_tokens=len(plan.prompt))
         self.logprobs: list[Logprobs] = []
-        """Of the tokens that have been read."""
+        """Of the tokens that have been read, until the reader takes them."""
         self.reasoning_tokens = 0
         unread: deque[Token | Exception] = deque()
 

@@ -26,6 +26,8 @@ _T = TypeVar("_T")
 _PREPARING_THREADS = 4
 _TOKENS_AT_ONCE = 32
 """Of one answer, that are read before other requests get a turn."""
+_SECONDS_BETWEEN_CHUNKS = 0.02
+"""Tokens that come faster share a chunk. Each chunk takes a core from the model for 0.3 ms."""
 
 News = list[tuple[int, list[Piece]]]
 """For each answer that has moved, its place in `Job.generations` and its new pieces."""
@@ -216,15 +218,16 @@ class Job:
                 yield news
 
     def _notifier(self, is_eager: bool) -> Callable[[Token | Exception], None]:
-        count = 0
+        count, due = 0, 0.0
 
         def notify(token: Token | Exception) -> None:
-            nonlocal count
+            nonlocal count, due
             count += 1
-            self._last_progress = self._jobs.worker.last_progress = time.monotonic()
+            now = self._last_progress = self._jobs.worker.last_progress = time.monotonic()
             is_last = isinstance(token, Exception) or token.finish
-            if not self._is_woken and (is_eager or is_last or count % _TOKENS_AT_ONCE == 0):
-                self._is_woken = True
+            is_due = now >= due if is_eager else count % _TOKENS_AT_ONCE == 0
+            if not self._is_woken and (is_last or is_due):
+                self._is_woken, due = True, now + _SECONDS_BETWEEN_CHUNKS
                 with suppress(RuntimeError):  # the loop has closed, at the end of the process
                     self._loop.call_soon_threadsafe(self._wake)
 

@@ -108,7 +108,7 @@ class Choices(ABC):
         kind = self.chunk_kind if body.stream else self.kind
         self._head = {"id": new_id(self.prefix), "object": kind, "created": int(time.time())}
         self._head["model"] = model.name
-        self._sent: dict[int, int] = {}
+        self._begun: set[int] = set()
 
     @abstractmethod
     def whole(self, index: int, generation: Generation) -> Json: ...
@@ -120,16 +120,15 @@ class Choices(ABC):
         return {}
 
     def is_first(self, index: int) -> bool:
-        return index not in self._sent
+        return index not in self._begun
 
     def new_logprobs(
         self, index: int, generation: Generation, with_end: bool = False
     ) -> list[Logprobs]:
-        """Those that no part has had."""
-        start, self._sent[index] = self._sent.get(index, 0), len(generation.logprobs)
-        return generation.logprobs[
-            start : -1 if generation.has_end_token and not with_end else None
-        ]
+        """Those that no part has had. They are not kept, since a stream has no limit on them."""
+        self._begun.add(index)
+        entries, generation.logprobs = generation.logprobs, []
+        return entries[:-1] if generation.has_end_token and not with_end else entries
 
     def prompt_logprobs(self, generation: Generation) -> Json:
         """In vLLM's form, if they were asked for."""
