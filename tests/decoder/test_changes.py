@@ -165,6 +165,12 @@ def test_the_trial_step_catches_code_that_computes_something_else(monkeypatch):
     assert_same_logits(model, twin)
 
 
+def test_the_trial_step_allows_for_the_drift_of_a_deep_model():
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 40}
+    model = pair(exact=False, initializer_range=0.15, **sizes)[0]
+    assert bitlathe.explain(model).backend == "cpu"
+
+
 def test_weights_that_move_to_shared_memory_are_followed():
     model, twin = pair()
     assert_same_logits(model, twin)

@@ -16,7 +16,7 @@ def test_64_clients_get_the_answers_that_they_would_get_alone(tmp_path):
         (choice,) = server.client.chat.completions.create(
             model=NAME,
             messages=[{"role": "user", "content": "Write {} about {}.".format(*request)}],
-            max_tokens=32 + 64 * (seed % 8 == 0),
+            max_tokens=100,
             seed=seed,
             temperature=seed % 4 / 3,
             logprobs=True,
@@ -25,7 +25,7 @@ def test_64_clients_get_the_answers_that_they_would_get_alone(tmp_path):
         return choice.message.content, [token.logprob for token in choice.logprobs.content]
 
     requests = list(product(FORMS, TOPICS))
-    options = "--bits=4", "--cache-size=20MB", "--parallel=32", "--queue=64"
+    options = "--bits=4", "--cache-size=40MB", "--parallel=32", "--queue=64"
     with serving(NAME, tmp_path / "log", *options) as server:
         with ThreadPoolExecutor(len(requests)) as pool:
             together = list(pool.map(ask, range(64), requests))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ class PiecePlan(Plan):
         super().__init__(builder, ops.Program(tuple(builder.operations), x, out))
         self.check_is_quantized()
 
-        def both_ways(generator: torch.Generator) -> tuple[Tensor, Tensor]:
-            x = _noise(self, self.width, generator)
+        def both_ways(generator: torch.Generator, places: list[int]) -> tuple[Tensor, Tensor]:
+            x = _noise(self, len(places), self.width, generator)
             return self.apply(x), float_class(type(module)).forward(module, x)
 
         self.compare(both_ways)
@@ -56,7 +57,7 @@ class BackbonePlan(Plan):
         self.check_is_quantized()
         self.shape = self.program.cache
         self.context = None if self.description.rotary.is_dynamic else context_of(model.config)
-        self.compare(lambda generator: self._both_ways(model, generator))
+        self.compare(partial(self._both_ways, model))
 
     def new_states(self, count: int) -> list[PagedState]:
         pool = Pool(self.device)
@@ -108,10 +109,12 @@ class BackbonePlan(Plan):
             state.advance(tokens, drafted)
         return torch.cat(results) if results[1:] else results[0]
 
-    def _both_ways(self, model: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        positions, embeddings = torch.tensor([[0, 7]], device=self.device), {}
+    def _both_ways(
+        self, model: Any, generator: torch.Generator, places: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        positions, embeddings = torch.tensor([places], device=self.device), {}
         for index, (argument, _, columns) in enumerate(self.description.embeddings):
-            x = _noise(self, columns.width, generator)
+            x = _noise(self, len(places), columns.width, generator)
             embeddings[argument] = (
                 x.unflatten(2, (model.config.num_hidden_layers, -1)) if index else x
             )
@@ -123,11 +126,11 @@ class BackbonePlan(Plan):
             use_cache=False,
         )
         x = self.join(list(embeddings.values()))
-        return self.step(x, self.new_states(1), [0, 7], [None], 2), theirs[0]
+        return self.step(x, self.new_states(1), places, [None], len(places)), theirs[0]
 
 
-def _noise(plan: Plan, width: int, generator: torch.Generator) -> Tensor:
-    return (0.05 * torch.randn(1, 2, width, generator=generator)).to(plan.device, plan.dtype)
+def _noise(plan: Plan, tokens: int, width: int, generator: torch.Generator) -> Tensor:
+    return (0.05 * torch.randn(1, tokens, width, generator=generator)).to(plan.device, plan.dtype)
 
 
 def _chunks(count: int, tokens: int, drafted: int) -> Iterator[list[tuple[int, int, int]]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class ModelPlan(Plan):
             raise Declined("its RoPE has other frequencies for every length")
         super().__init__(step.builder, self.description.program)
         self.check_is_quantized()
-        self.compare(lambda generator: self._both_ways(model, generator))
+        self.compare(partial(self._both_ways, model))
         if cache_bits == 8:
             program = replace(self.program, cache=replace(self.program.cache, dtype=torch.int8))
             self.description = self.description._replace(program=program)
@@ -44,10 +45,13 @@ class ModelPlan(Plan):
         self.is_independent = bool(backend and "decode" in backend.batch_invariant)
         """Whether a token's logits are the same bits whatever shares its step."""
 
-    def _both_ways(self, model: nn.Module, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _both_ways(
+        self, model: nn.Module, generator: torch.Generator, places: list[int]
+    ) -> tuple[Tensor, Tensor]:
         # The last tokens of a vocabulary stand for images, which some models treat apart.
-        ids = torch.randint((self.program.embeddings or 2) // 2, (1, 2), generator=generator)
-        positions = torch.tensor([[0, 7]], device=self.device)
+        count = len(places)
+        ids = torch.randint((self.program.embeddings or 2) // 2, (1, count), generator=generator)
+        positions = torch.tensor([places], device=self.device)
         theirs = model(
             input_ids=ids.to(self.device),
             position_ids=positions,
@@ -55,9 +59,11 @@ class ModelPlan(Plan):
             use_cache=False,
         ).logits
         state = PagedState(self.program.cache, Pool(self.device))
-        state.reserve(2)
-        sequence = state.sequence(2, 2, 2, self.description.rotary.rotations(8))
-        ours = self.run(None, ops.Step([sequence], [0, 7], ids[0].tolist())).logits
+        state.reserve(count)
+        sequence = state.sequence(
+            count, count, count, self.description.rotary.rotations(places[-1] + 1)
+        )
+        ours = self.run(None, ops.Step([sequence], places, ids[0].tolist())).logits
         assert ours is not None
         return ours, theirs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import os
 import threading
@@ -27,8 +28,14 @@ from bitlathe_core.errors import FallbackWarning, NoBackendError
 SWITCH = "BITLATHE_DECODER"
 CHUNK = 512
 """The most tokens of a prompt in one call, which bounds the memory that a long one takes."""
+_TRIAL_POSITIONS = 0, 1, 2, 7, 8, 9
+_MOST_DRIFT = 0.25
+_KERNELS_LOG = "transformers.integrations.hub_kernels"
+"""It warns that a model's own forward is slow, which does not matter in a trial."""
 
 T = TypeVar("T")
+BothWays = Callable[[torch.Generator, list[int]], tuple[Tensor, Tensor]]
+"""Runs random tokens at the given positions: as a program, and in the model's own forward."""
 
 _is_in_trial = ContextVar("is_in_trial", default=False)
 _planning = threading.RLock()
@@ -72,24 +79,47 @@ class Plan:
         if sizes[True] > sizes[False]:
             raise Declined("most of its weights are not quantized")
 
-    def compare(self, both_ways: Callable[[torch.Generator], tuple[Tensor, Tensor]]) -> None:
-        """Catches a release of transformers whose classes have changed what they compute."""
-        generator, token = torch.Generator().manual_seed(0), _is_in_trial.set(True)
+    def compare(self, both_ways: BothWays) -> None:
+        """Catches a release of transformers whose classes have changed what they compute.
+
+        In a deep model, two right computations drift apart as their roundings differ. Moving the
+        tokens on changes only some of those roundings, and so shows the scale of that drift.
+        """
+
+        def run(seed: int, start: int) -> tuple[Tensor, Tensor]:
+            positions = [start + offset for offset in _TRIAL_POSITIONS]
+            return both_ways(torch.Generator().manual_seed(seed), positions)
+
+        logging.getLogger(_KERNELS_LOG).addFilter(_is_no_trial)
+        token = _is_in_trial.set(True)
         try:
-            for _ in range(3):  # rounding may pick another expert
-                ours, theirs = (it.cpu().double().flatten() for it in both_ways(generator))
-                error, size = (ours - theirs).norm(), theirs.norm()
-                if error <= size * (0.02 if self.dtype == torch.float32 else 0.1):
+            for seed in range(3):  # rounding may pick another expert
+                ours, theirs = run(seed, 0)
+                error = _typical_error(ours, theirs)
+                if error <= (0.02 if self.dtype == torch.float32 else 0.1):
+                    return
+                if error <= min(5 * _typical_error(run(seed, 3)[0], ours), _MOST_DRIFT):
                     return
         finally:
             _is_in_trial.reset(token)
-        raise Declined(f"a trial step differs from its own forward by {error / size:.0%}")
+        raise Declined(f"a trial step differs from its own forward by {error:.0%}")
 
 
 def _distrust(backend: str, reason: str) -> Declined:
     message = f"the {backend} decoder is not used, which is slower: {reason}"
     warnings.warn(f"bitlathe: {message}", FallbackWarning, stacklevel=1)
     return Declined(message)
+
+
+def _typical_error(found: Tensor, expected: Tensor) -> float:
+    """The tokens' median. A text's first have huge activations, which bfloat16 gets badly wrong."""
+    found, expected = (it.flatten(0, -2).cpu().double() for it in (found, expected))
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return float(errors.median())
+
+
+def _is_no_trial(_: logging.LogRecord) -> bool:
+    return not _is_in_trial.get()
 
 
 class Plans(Generic[T]):
