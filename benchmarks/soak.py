@@ -28,7 +28,7 @@ STALL_SECONDS = 40
 
 class Client(NamedTuple):
     kind: str
-    count: int
+    copies: int
     path: str = CHAT
     fields: dict[str, Any] = {}  # noqa: RUF012
     body: bytes = b""
@@ -110,7 +110,7 @@ def main() -> None:
                 is_over.wait(1)
 
     with started([*BITLATHE, "serve", args.model, f"--cache-size={args.cache_size}"]) as server:
-        for seed, client in enumerate(it for it in clients() for _ in range(it.count)):
+        for seed, client in enumerate(it for it in clients() for _ in range(it.copies)):
             threading.Thread(target=keep_asking, args=(client, seed), daemon=True).start()
         print("/health, ms: median, worst   resident MB   requests")
         for _ in range(10):

@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 
 from bitlathe import CheckpointError
 from bitlathe._chat.detokenizing import Vocabulary
+from bitlathe._chat.syntaxes import dialect_of
 from bitlathe._formats.gguf.tokenizer import read_tokenizer
 
 SOURCE = FIXTURES / "gguf-llama" / "model.gguf"
@@ -107,6 +108,7 @@ def test_gemma_4_has_merges_and_bytes_and_always_starts_with_bos(tmp_path):
     assert tokenizer.decode([8, 10, 3, 4]) == " a\n\né"
 
 
-def test_gpt_osss_channels_are_shown(tmp_path):
+def test_gpt_osss_channels_reach_its_parser(tmp_path):
     tokenizer = opened(tmp_path, **with_control_tokens("<|channel|>", "<|other|>"))
-    assert Vocabulary(tokenizer).special == {0, 1, 2, 315}
+    assert Vocabulary(tokenizer).special == {0, 1, 2, 314, 315}
+    assert dialect_of("<|channel|><|message|>", tokenizer).shown_marks(None) == {314: "<|channel|>"}
