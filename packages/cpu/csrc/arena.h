@@ -6,6 +6,10 @@
 
 #include "layout.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace bitlathe::cpu {
 
 class Arena {
@@ -40,6 +44,7 @@ class Arena {
     Buffer& buffer = buffers_[taken_++];
     if (buffer.lines < lines) {
       buffer.memory.reset(new Line[lines]);
+      prefer_huge_pages(buffer.memory.get(), lines * kLineBytes);
       lines_ += lines - std::exchange(buffer.lines, lines);
     }
     return reinterpret_cast<T*>(buffer.memory.get());
@@ -57,6 +62,16 @@ class Arena {
     std::unique_ptr<Line[]> memory;
     int64_t lines = 0;
   };
+
+  // A prompt's buffers are new in each step, and small pages would cost a fault every 4 KiB.
+  static void prefer_huge_pages([[maybe_unused]] Line* buffer, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kHuge = 2 << 20;
+    const auto address = reinterpret_cast<uintptr_t>(buffer);
+    const uintptr_t begin = (address + kHuge - 1) & -kHuge, end = (address + bytes) & -kHuge;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  }
 
   std::vector<Buffer> buffers_;
   size_t taken_ = 0;

@@ -118,16 +118,6 @@ std::span<const InstructionSet> instruction_sets() {
   return sets;
 }
 
-bool streams_unaided() {
-#if defined(BITLATHE_X86)
-  // On Zen 5, prefetching four streams costs a fifth of the bandwidth.
-  static const bool is_recent_zen = Leaf(0, 0).b == signature_AMD_ebx && has_avx512();
-  return is_recent_zen;
-#else
-  return false;
-#endif
-}
-
 const Kernels& kernels_named(std::string_view name) {
   for (const InstructionSet& set : instruction_sets()) {
     if (set.name == name && set.supported) return set.kernels;

@@ -17,9 +17,6 @@ struct InstructionSet {
 // Slowest first.
 std::span<const InstructionSet> instruction_sets();
 
-// Whether a kernel that reads four panels only once is faster with no prefetches of its own.
-bool streams_unaided();
-
 // Throws std::invalid_argument unless this processor can run them.
 const Kernels& kernels_named(std::string_view name);
 

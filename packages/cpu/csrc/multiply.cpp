@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "activations.h"
-#include "isa.h"
 #include "operators.h"
 
 namespace bitlathe::cpu {
@@ -86,6 +85,11 @@ class Tasks {
   }
 
  private:
+  // Those of a tile.
+  struct Panels {
+    int64_t first, stride;
+  };
+
   int panels() const { return plan_ ? plan_->method->panels : 1; }
   int64_t sums_stride() const { return panels() * kPanelOutputs; }
 
@@ -125,10 +129,11 @@ class Tasks {
 
     for (int64_t first = first_panel; first < first_panel + count; ++first) {
       std::fill_n(values, sums_floats(), 0.0f);
-      const Tile start = first_tile(first, count, unpacked);
-      multiply_tile(start, row, rows, 0, values);
+      const Panels place{first, count};
+      const Tile start = first_tile(place, unpacked);
+      multiply_tile(start, place, row, rows, 0, values);
       for (int64_t at = start.inputs; at < layout.padded_k; at += start.inputs) {
-        multiply_tile(tile_at(start, at), row, rows, at, values);
+        multiply_tile(tile_at(start, at), place, row, rows, at, values);
       }
       if (method.rounds) {
         method.add_outliers(start, activations_->outliers(row), {values, sums_stride(), rows});
@@ -139,7 +144,7 @@ class Tasks {
     }
   }
 
-  void multiply_tile(const Tile& tile, int64_t first_row, int64_t rows, int64_t at,
+  void multiply_tile(const Tile& tile, Panels place, int64_t first_row, int64_t rows, int64_t at,
                      float* sums) const {
     const Plan& plan = *plan_;
     const Method& method = *plan.method;
@@ -150,8 +155,7 @@ class Tasks {
     const int64_t bands = ceil_div(rows, plan.band_rows);
     const int loop_lines = method.loop_inputs / kBlockInputs * tile.layout->bits;
     const bool is_alone = bands == 1 && !plan.unpacks;
-    const bool is_unaided = is_alone && method.panels == 4 && streams_unaided();
-    const int band_lines = is_unaided ? 0 : static_cast<int>(ceil_div(loop_lines, bands));
+    const int band_lines = static_cast<int>(ceil_div(loop_lines, bands));
     const int64_t bytes_per_line = tile.inputs / method.loop_inputs * kLineBytes;
     const int64_t ahead =
         is_alone ? kPrefetchBytes / std::min(method.panels, 2) : loop_lines * bytes_per_line;
@@ -160,6 +164,8 @@ class Tasks {
     int line = 0;
     for (int64_t row = 0; row < rows; row += plan.band_rows, line += band_lines) {
       const int count = static_cast<int>(std::min(plan.band_rows, rows - row));
+      if (at + tile.inputs == tile.layout->padded_k)
+        prefetch_outputs(first_row + row, count, place);
       plan.kernel_for(count)(tile, {.spans = spans + row * plan.row_bytes + spans_at * count,
                                     .rows = count,
                                     .sums = sums + row * sums_stride(),
@@ -168,7 +174,19 @@ class Tasks {
     }
   }
 
-  Tile first_tile(int64_t first_panel, int64_t panel_stride, std::byte* unpacked) const {
+  // Each lies in a line of its own, which the processor cannot foresee.
+  void prefetch_outputs(int64_t first_row, int rows, Panels place) const {
+    const Layout& layout = *product_.weight.layout;
+    const int64_t panel_bytes = kPanelOutputs * size_of(product_.out.dtype);
+    for (int i = 0; i < plan_->method->panels; ++i) {
+      const int64_t at = std::min(place.first + i * place.stride, layout.panels - 1) * panel_bytes;
+      for (int row = 0; row < rows; ++row) {
+        __builtin_prefetch(product_.out.row(first_row + row) + at, 1, 2);
+      }
+    }
+  }
+
+  Tile first_tile(Panels place, std::byte* unpacked) const {
     const Layout& layout = *product_.weight.layout;
     const bool reads_bytes = layout.table && plan_->method->rounds;
     Tile tile{.codes = {},
@@ -182,7 +200,7 @@ class Tasks {
               .unpacked = unpacked};
     for (int i = 0; i < panels(); ++i) {
       // Past the end, the last panel stands in, and its sums are dropped.
-      const int64_t panel = std::min(first_panel + i * panel_stride, layout.panels - 1);
+      const int64_t panel = std::min(place.first + i * place.stride, layout.panels - 1);
       tile.codes[i] = product_.weight.data + panel * layout.panel_code_bytes;
       tile.factors[i] =
           product_.weight.data + layout.factors_at + panel * layout.panel_factor_bytes;

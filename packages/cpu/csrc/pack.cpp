@@ -3,10 +3,6 @@
 #include <bit>
 #include <cstring>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace bitlathe::cpu {
 namespace {
 
@@ -164,20 +160,9 @@ void copy_factor(std::byte* to, const std::byte* from, int size) {
   }
 }
 
-// A call streams through the whole weight, so small pages would cost it a TLB miss every 4 KiB.
-void prefer_huge_pages([[maybe_unused]] std::byte* buffer, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHuge = 2 << 20;
-  const auto address = reinterpret_cast<uintptr_t>(buffer);
-  const uintptr_t begin = (address + kHuge - 1) & -kHuge, end = (address + bytes) & -kHuge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 
 void pack(const Layout& layout, const Stored& from, std::byte* weight, const Threads& threads) {
-  prefer_huge_pages(weight, layout.bytes);
   threads.share(layout.panels, threads.worth(layout.n * layout.k), [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
       std::memset(weight + layout.factors_at + panel * layout.panel_factor_bytes, 0,

@@ -11,6 +11,7 @@ from bitlathe_core.contract import Layout, Parts
 from bitlathe_core.format import StoredWeight, WeightInfo
 from bitlathe_core.tensors import check_memory
 from bitlathe_cpu._bindings import native, native_dtype
+from bitlathe_cpu._memory import new_bytes
 from bitlathe_cpu._runtime import threads
 
 _CPU = torch.device("cpu")
@@ -40,7 +41,7 @@ class _Panels(Layout):
     def pack(self, weight: StoredWeight, info: WeightInfo) -> Parts:
         layout = native_layout(info)
         sources = stored_addresses(weight, info)
-        panels = weight.codes.new_empty(layout.bytes)
+        panels = new_bytes(layout.bytes)
         layout.pack(threads(), *sources, panels.data_ptr())
         return (panels,)
 
