@@ -45,7 +45,7 @@ def chat(
         from bitlathe._chat.conversation import Conversation
         from bitlathe._chat.planning import Options
         from bitlathe._cli import terminal
-        from bitlathe._cli.devices import real_device
+        from bitlathe._cli.devices import check_device, real_device
         from bitlathe._cli.output import note
         from bitlathe._models.sources import ModelSource
 
@@ -54,7 +54,7 @@ def chat(
         settings = answering.EngineOptions(
             "chat", context, draft, cache_size, cache_bits, threads, chat_template
         )
-        where = real_device("chat", device)
+        check_device("chat", device)
         asked = given_settings(group_size, bits=bits)
         files = {"revision": revision, "filename": filename, "adapter": adapter}
         source = ModelSource("chat", model, asked, exact, **files)
@@ -62,7 +62,7 @@ def chat(
     prompter = language_model.planner.prompter
     conversation = Conversation(language_model.planner, system, reasoning_effort)
     conversation.plan("a", Options())  # tries the template and system prompt before the model loads
-    engine = language_model.load(where)
+    engine = language_model.load(real_device("chat", device, source))
 
     has_failed = False
     for turn, question in enumerate(

@@ -55,7 +55,7 @@ def generate(
         from bitlathe._chat.grammars import Format
         from bitlathe._chat.planning import Options
         from bitlathe._cli import terminal
-        from bitlathe._cli.devices import real_device
+        from bitlathe._cli.devices import check_device, real_device
         from bitlathe._cli.output import note
         from bitlathe._models.sources import ModelSource
 
@@ -71,7 +71,7 @@ def generate(
             "generate", context, draft, cache_size, cache_bits, threads, chat_template
         )
         schema = None if json_schema is None else Format.of_schema(answering.read_text(json_schema))
-        where = real_device("generate", device)
+        check_device("generate", device)
         asked = given_settings(group_size, bits=bits)
         files = {"revision": revision, "filename": filename, "adapter": adapter}
         source = ModelSource("generate", model, asked, exact, **files)
@@ -84,7 +84,7 @@ def generate(
         plan, _ = Conversation(planner, system, reasoning_effort).plan(prompt, options)
     else:
         plan = planner.text(prompt, options)
-    engine = language_model.load(where)
+    engine = language_model.load(real_device("generate", device, source))
     generation = engine.prepare(plan)
     terminal.show_plainly(engine.run(generation))
     if generation.answer.finish == "length" and schema:  # it is not JSON

@@ -61,7 +61,7 @@ def serve(
     require_server()
     from bitlathe._base.memory import size_text
     from bitlathe._chat import sandbox
-    from bitlathe._cli.devices import real_device
+    from bitlathe._cli.devices import check_device, real_device
     from bitlathe._cli.output import note
     from bitlathe._models.sources import ModelSource
     from bitlathe._server import process
@@ -75,7 +75,7 @@ def serve(
     settings = answering.EngineOptions(
         "serve", context, draft, cache_size, cache_bits, threads, chat_template, parallel
     )
-    where = real_device("serve", device)
+    check_device("serve", device)
     asked = given_settings(group_size, bits=bits)
     if len(set(models)) < len(models):
         raise ValueError("serve: a model is named twice")
@@ -100,6 +100,7 @@ def serve(
             sources = [ModelSource("serve", models[0], asked, exact, **files)]
             sources += [ModelSource("serve", name, {}, exact) for name in models[1:]]
             _check_language_models([it.name for it in sources if generates(it)], settings)
+            where = real_device("serve", device, next(filter(generates, sources), None))
             loaders = [opened(it, it is sources[0]) for it in sources]
             # The language model comes last, since its cache takes a share of what is then free.
             order = sorted(range(len(sources)), key=lambda at: generates(sources[at]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from bitlathe._conversion.gguf.ollama import Blob
 from bitlathe._conversion.settings import Settings
@@ -64,6 +65,14 @@ def step_of(kind: type) -> type[Transformer] | None:
     """What describes the native step of a backbone's exact class."""
     family = family_of_class(kind)
     return family.step if family else None
+
+
+def has_native_step(kind: type, config: Any) -> bool:
+    """Whether a language model of this class and config can expect one."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    if not (text and (family := family_of_type(text.model_type)) and family.step):
+        return False
+    return not {kind.__name__, class_path(kind)}.isdisjoint((family.causal_lm, *family.wrappers))
 
 
 def class_path(kind: type) -> str:

@@ -40,7 +40,8 @@ def load(
 
     It builds the transformers or diffusers class that the config names, or fills `into`: any module
     of the saved one's structure, float or quantized, on any device or on meta. `dtype` is that of
-    the activations and float tensors, by default as saved. No pickle or remote code is ever run.
+    the activations and float tensors, by default as saved, and bfloat16 for a quantized GGUF on a
+    GPU. No pickle or remote code is ever run.
     """
     device = check_arguments("load", device, dtype, into, exact)
     opened = open_checkpoint(source, revision, filename)
@@ -64,6 +65,8 @@ def fill(
             f"{checkpoint.config_file} has no quantization_config, so this model is not quantized; "
             "run `bitlathe quantize` on it, or pass a bitlathe.BitlatheConfig to from_pretrained"
         )
+    if into is None:
+        dtype = dtype or _default_dtype(checkpoint, device, exact)
     model = skeleton(checkpoint, dtype) if into is None else into
     dtypes = {}
     if dtype or not checkpoint.is_ours:  # a skeleton keeps some layers in float32
@@ -106,6 +109,14 @@ def fill(
         stored = {**checkpoint.settings.values, "exact": exact} if checkpoint.is_ours else None
         mark_quantized(model, stored, undo)
     return model, match
+
+
+def _default_dtype(checkpoint: Checkpoint, device: torch.device, exact: bool) -> torch.dtype | None:
+    """A quantized GGUF does not say what it was computed in, and on a GPU float32 is slow."""
+    is_unsaid = checkpoint.format == "gguf" and checkpoint.config["dtype"] == torch.float32
+    return (
+        torch.bfloat16 if is_unsaid and not exact and device.type not in ("cpu", "meta") else None
+    )
 
 
 def _like(old: Tensor, values: Tensor) -> Tensor:

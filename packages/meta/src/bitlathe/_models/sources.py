@@ -18,6 +18,7 @@ from bitlathe._checkpoint.files import CONFIG
 from bitlathe._checkpoint.location import Folder
 from bitlathe._checkpoint.names import find
 from bitlathe._conversion.entry import FLOAT, Checkpoint
+from bitlathe._families.registry import has_native_step
 from bitlathe._formats.additions import add_float_drafter, read_drafter
 from bitlathe._formats.opening import open_found, stamp
 from bitlathe._models.adapters import Adapter
@@ -76,6 +77,10 @@ class ModelSource:
     @property
     def is_language_model(self) -> bool:
         return _is_language_model(self.checkpoint, self.kind)
+
+    @property
+    def has_native_step(self) -> bool:
+        return has_native_step(self.kind, self.config)
 
     def tokenizer(self) -> Any:
         """The adapter's, if it has one."""

@@ -15,7 +15,7 @@ from bitlathe._checkpoint.names import Found
 from bitlathe._conversion.entry import Checkpoint
 from bitlathe._engine.context import cache_bytes_per_token, context_of
 from bitlathe._families.family import DRAFTER
-from bitlathe._families.registry import class_path, family_of_type
+from bitlathe._families.registry import family_of_type, has_native_step
 from bitlathe._formats.opening import open_found
 from bitlathe._formats.selection import gguf_models, ggufs_in
 from bitlathe._models.sizing import empty_model, size_of, stored_tensors
@@ -84,7 +84,6 @@ def summarize(found: Found, device: torch.device, bits: int | None) -> Summary:
     template = _template(checkpoint)
     features = features_of(template) if template else None
     generates = bool(text and model.can_generate())
-    own = (family.causal_lm, *family.wrappers) if family else ()
     return Summary(
         type(model).__name__,
         family and family.name,
@@ -101,7 +100,7 @@ def summarize(found: Found, device: torch.device, bits: int | None) -> Summary:
         str(device),
         free_bytes(device),
         memory <= most_bytes(device),
-        bool(family and family.step and {type(model).__name__, class_path(type(model))} & {*own}),
+        has_native_step(type(model), config),
         bool(family and family.drafter and any(name.startswith(DRAFTER) for name in names)),
         bool(template),
         bool(features and features.tools),
