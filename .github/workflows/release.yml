@@ -32,6 +32,7 @@ jobs:
       - uses: actions/upload-artifact@v6
         with:
           name: dist-sources
+          overwrite: true
           # This machine's native wheels would not run on older systems.
           path: |
             dist/*.tar.gz
@@ -75,11 +76,13 @@ jobs:
       - uses: actions/upload-artifact@v6
         with:
           name: dist-${{ matrix.platform }}
+          overwrite: true
           path: dist/*-abi3-*.whl
 
   publish:
-    if: github.event_name == 'push'
-    needs: wheels
+    # A platform that failed holds up no other. Rerunning it later publishes only what is missing.
+    if: ${{ !cancelled() && github.event_name == 'push' && needs.sources.result == 'success' }}
+    needs: [sources, wheels]
     runs-on: ubuntu-24.04
     environment: pypi
     permissions:
@@ -90,4 +93,8 @@ jobs:
           pattern: dist-*
           merge-multiple: true
           path: dist
+      - name: Some platform has passed its tests
+        run: ls dist/*-abi3-*.whl
       - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          skip-existing: true
