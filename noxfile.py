@@ -140,7 +140,7 @@ def add_suite(suite: str) -> None:
         else:
             if suite == "peers" and platform.machine() == "x86_64":  # see benchmarks/README.md
                 session.env["CMAKE_ARGS"] = "-DCMAKE_CXX_FLAGS=-mno-amx-int8"
-            models = suite in ("clients", "cuda", "peers")
+            models = suite in ("clients", "cuda", "peers") or "--on-device" in session.posargs
             install(session, requirements, vendors={suite} & {*VENDORS}, models=models)
         arguments = [argument for argument in session.posargs if argument != "--on-device"]
         if "--on-device" in session.posargs:  # or a lost device would pass on the stand-ins

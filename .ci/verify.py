@@ -76,14 +76,12 @@ def requirements(wheel: Path) -> list[str]:
 
 
 def install(python: Path, backend: str, find_links: Path | None, wheel_folder: Path) -> None:
-    def pip(step: str, *arguments: str | Path, may_fail: bool = False) -> None:
+    def pip(step: str, *arguments: str | Path) -> None:
         print(step, file=sys.stderr)
         command = [python, "-m", "pip", *arguments, "--no-index", "--disable-pip-version-check"]
         command += [f"--find-links={find_links}"] if find_links else []
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if done.returncode and may_fail:
-            print("\n".join(done.stdout.splitlines()[-1:]), file=sys.stderr)
-        elif done.returncode:
+        if done.returncode:
             is_missing = "No matching distribution" in done.stdout
             sys.exit(done.stdout + "Put its wheel in a folder for --find-links." * is_missing)
 
@@ -97,7 +95,7 @@ def install(python: Path, backend: str, find_links: Path | None, wheel_folder: P
     needed = [line for wheel in wheels for line in requirements(wheel)]
     pip("installing their requirements", "install", *(it for it in needed if "extra ==" not in it))
     models = [MODELS_MARKER.sub("", line) for line in needed if MODELS_MARKER.search(line)]
-    pip("installing the optional `models` extra", "install", *models, may_fail=True)
+    pip("installing the `models` extra", "install", *models)
     pip("installing the wheels", "install", "--no-deps", "--ignore-installed", *wheels)
 
 

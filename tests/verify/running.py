@@ -1,5 +1,6 @@
 """Runs `bitlathe verify` as a user does."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -23,9 +24,18 @@ class Run(NamedTuple):
         return {section["name"] for section in self.backend(name)["sections"] if section[outcome]}
 
     def assert_passed(self, name, *sections):
-        """Nothing failed, and checks of at least these sections passed."""
-        assert self.status == 0, self.output
+        """Checks of at least these sections passed, and only a lack of transformers failed any."""
+        if importlib.util.find_spec("transformers"):
+            assert self.status == 0, self.output
+        else:
+            assert not self.report["problems"], self.output
+            self.assert_lacks_transformers(name)
         assert self.having("passed", name) >= {"real layers", "linear", *sections}, self.output
+
+    def assert_lacks_transformers(self, name):
+        failures = [it for backend in self.report["backends"] for it in backend["failures"]]
+        assert (self.status, self.having("failed", name)) == (1, {"engine", "race"}), self.output
+        assert all("bitlathe[models]" in it["message"] for it in failures), self.output
 
 
 def verify(folder, *options, stand_in=None, **variables):

@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -15,14 +16,22 @@ import bitlathe
 
 def test_the_cpu_passes(tmp_path):
     run = verify(tmp_path, "--device=cpu", BITLATHE_DECODER="0")
-    sections = "embedding", "quantize", "decode", "generation", "LoRA step", "transformers"
+    sections = "embedding", "quantize", "decode", "generation", "LoRA step", "engine"
     run.assert_passed("cpu", *sections)
     assert run.having("not run", "cpu") == {"side stream", "graph capture"}
     assert run.output.splitlines()[-1].startswith("PASSED")
     versions = run.report["versions"]
     assert (versions["bitlathe"], versions["torch"]) == (bitlathe.__version__, torch.__version__)
-    (race,) = run.backend("cpu")["race"]
+    generation, race = run.backend("cpu")["race"]
+    assert min(generation["tokens_per_second"]["2"].values()) > 0
+    assert re.search(r"generation, 2 at once .* tokens/s .*x bfloat16's .* native step", run.output)
     assert min(race["seconds"], race["float_seconds"]) > 0
+
+
+def test_a_transformers_that_is_too_old_fails(tmp_path):
+    (about := tmp_path / "transformers-4.0.0.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: transformers\nVersion: 4.0.0\n")
+    verify(tmp_path, "--device=cpu").assert_lacks_transformers("cpu")
 
 
 def test_an_absent_device_fails(tmp_path):

@@ -21,22 +21,27 @@ _STEPS = 4
 
 
 def checks(backend: str, device: torch.device, shrink: int) -> Iterator[Check]:
-    def run(check: Callable[[Twins], None], build: Callable[[], nn.Module], dtype: Any) -> None:
+    def run(
+        check: Callable[[Twins], None], build: Callable[[], nn.Module], dtype: Any, **settings: Any
+    ) -> None:
         torch.manual_seed(0)
         with torch.no_grad():
-            check(Twins.of(build(), backend, device, dtype))
+            check(Twins.of(build(), backend, device, dtype, **settings))
 
-    jobs: list[tuple[str, Callable[[Twins], None], Callable[[], nn.Module]]] = [
-        ("generation", _generation, TinyModel),
-        ("side stream", _side_stream, TinyModel),
-        ("graph capture", _graph, TinyModel),
-        ("LoRA step", _lora_step, TinyModel),
-        *(("engine", engine.check, partial(engine.tiny_model, it)) for it in engine.MODELS),
+    jobs = [
+        ("generation", _generation),
+        ("side stream", _side_stream),
+        ("graph capture", _graph),
+        ("LoRA step", _lora_step),
     ]
     dtypes = FLOAT_DTYPES if shrink == 1 else [torch.bfloat16]
-    for (section, check, build), dtype in product(jobs, dtypes):
-        name = " ".join([*getattr(build, "args", ()), dtype_name(dtype)])
-        yield Check(section, name, partial(run, check, build, dtype))
+    for (section, check), dtype in product(jobs, dtypes):
+        yield Check(section, dtype_name(dtype), partial(run, check, TinyModel, dtype))
+    for (name, (kind, settings)), dtype in product(engine.MODELS.items(), dtypes):
+        check_engine = partial(
+            run, engine.check, partial(engine.tiny_model, kind), dtype, **settings
+        )
+        yield Check("engine", f"{name}, {dtype_name(dtype)}", check_engine)
 
 
 def _generation(twins: Twins) -> None:

@@ -95,11 +95,22 @@ def _backend_lines(backend: Report) -> Iterator[str]:
         why = "" if section["passed"] else next(iter(section["reasons"]), "")
         yield f"{section['name']:<16}{counts}{section['seconds']:>9.1f}  {why}".rstrip()
     for race in backend["race"]:
-        lead = race["float_seconds"] / race["seconds"]
-        time = f"{race['seconds'] * 1e6:,.1f} us"
-        yield f"{race['case']:<32}{time:>14}{lead:>7.2f}x {race['dtype']}  {race['kernel']}"
+        yield from _race_lines(race)
     for failure in backend["failures"][:_MOST_PRINTED]:
         yield f"failed in {failure['section']}: {failure['case']}"
         yield from (f"  {line}" for line in failure["message"].splitlines())
     if (more := len(backend["failures"]) - _MOST_PRINTED) > 0:
         yield f"and {more} more failures, which --report lists"
+
+
+def _race_lines(race: Report) -> Iterator[str]:
+    def line(case: str, figure: str, lead: float, rival: str) -> str:
+        return f"{case:<32}{figure:>16}{lead:>7.2f}x {rival}  {race['kernel']}"
+
+    if "seconds" in race:
+        lead = race["float_seconds"] / race["seconds"]
+        yield line(race["case"], f"{race['seconds'] * 1e6:,.1f} us", lead, race["dtype"])
+    for streams, rates in race.get("tokens_per_second", {}).items():
+        ours, theirs = rates["ours"], rates["bfloat16"]
+        case, rival = f"{race['case']}, {streams} at once", f"bfloat16's {theirs:,.0f}"
+        yield line(case, f"{ours:,.0f} tokens/s", ours / theirs, rival)

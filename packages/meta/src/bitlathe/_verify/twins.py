@@ -51,9 +51,16 @@ class Twins(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, model: nn.Module, backend: str, device: torch.device, dtype: torch.dtype) -> Twins:
+    def of(
+        cls,
+        model: nn.Module,
+        backend: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        **settings: Any,
+    ) -> Twins:
         with use("reference"):
-            quantize(model.eval(), bits=4, group_size=32)
+            quantize(model.eval(), **settings or {"bits": 4, "group_size": 32})
             floats = copy.deepcopy(model)
             dequantize(floats)
         model.to(device, dtype)
