@@ -2,7 +2,9 @@
 
 import torch
 
+from bitlathe_core.testing import _cache_cases, _decoder_cases
 from bitlathe_core.testing._dense_cases import MatmulCase, ScaledMatmulCase
+from bitlathe_core.testing._format2_cases import EncodedLinearCase
 from bitlathe_core.testing._layer_cases import ExpertsCase
 from bitlathe_core.testing._weight_cases import DequantizeCase, EmbeddingCase, LinearCase
 
@@ -21,6 +23,26 @@ def linear(
     inputs="lossless",
 ):
     return LinearCase(bits, group, shape, dtype, F16, rows, exact, bias, inputs)
+
+
+def encoded(encoding):
+    return EncodedLinearCase(4, 16, (70, 200), F16, F16, 3, False, True, "lossless", encoding)
+
+
+def attention(*sequences, heads=(5, 1), dim=40, window=None, extra="plain"):
+    return _cache_cases.AttentionCase(F32, False, heads, dim, sequences, window, extra)
+
+
+def recurrent():
+    return _cache_cases.RecurrentCase(F32, False, (1, 2, 8, 40), 4, ((2, 4, 1), (0, 2, 0)))
+
+
+def projection(rows):
+    return _decoder_cases.ProjectCase(F32, False, rows, 100, (4,), 1)
+
+
+def mixture(rows=9, bits=4):
+    return _decoder_cases.ExpertsCase(F32, False, rows, bits, 2, "silu")
 
 
 def experts(counts=(3, 0, 9, 1), shape=(70, 200), *, bits=4, dtype=F16, spare=2):

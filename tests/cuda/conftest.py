@@ -23,10 +23,21 @@ def machine(monkeypatch, program):
 
 
 @pytest.fixture
-def registered(machine, monkeypatch):
+def registered(program, monkeypatch):
     """Starts bitlathe's choice afresh. Without a GPU, it gives the Machine that takes its place."""
+    yield from _register(monkeypatch, program)
+
+
+@pytest.fixture(scope="module")
+def lasting(program):
+    """The same for a whole file, whose tests then share the self-tests."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield from _register(monkeypatch, program)
+
+
+def _register(monkeypatch, program):
     monkeypatch.setattr(registry, "_registry", None)
-    made = None if HAS_GPU else machine()
+    made = None if HAS_GPU else Machine(monkeypatch, program, [MODELS[90]])
     if made:
         made.register(monkeypatch)
     choice._chosen.clear()

@@ -53,6 +53,12 @@ def compare(abi):
         f"offsetof(ours::{result}, {it}) == offsetof(::{result}, {it})"
         for it in ("algo", "workspaceSize", "state")
     ]
+    node = "CUDA_KERNEL_NODE_PARAMS_v2"
+    checks += [f"sizeof(ours::{node}) == sizeof(::{node})"]
+    checks += [
+        f"offsetof(ours::{node}, {it}) == offsetof(::{node}, {it})"
+        for it in ("func", "gridDimX", "blockDimX", "sharedMemBytes", "kernelParams", "kern", "ctx")
+    ]
     source = PRELUDE + ours + "".join(f'static_assert({it}, "{it}");\n' for it in checks)
     folders = [f"-I{distribution(it).locate_file('nvidia/cu13/include')}" for it in WHEELS]
     command = [COMPILER, "-std=c++20", "-fsyntax-only", "-xc++", *folders, "-"]

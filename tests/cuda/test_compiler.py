@@ -10,17 +10,46 @@ from cuda.stand_in.driver import FakeCompiler
 from cuda.stand_in.machine import MODELS
 
 from bitlathe_core.contract import LinearCall
-from bitlathe_core.format import FLOAT_DTYPES, WeightInfo
+from bitlathe_core.format import FLOAT_DTYPES, PLAIN, Encoding, WeightInfo
 from bitlathe_cuda import _compiler, _launches, _libraries
 from bitlathe_cuda._compiler import Compiler, Variant, target
+from bitlathe_cuda._signatures import ARGUMENTS, FILES, TYPES
 
 INPUTS = [*((dtype, False) for dtype in FLOAT_DTYPES), (torch.float32, True)]
 WIDTHS, GROUPS, ROWS = range(1, 9), (16, 32, 48, 64, 128), (1, 16, 32)
 
 
-def linear(capability, bits, inputs, rows, group, scales=torch.float16, n=8192):
-    call = LinearCall(None, inputs[0], rows, WeightInfo(n, 8192, bits, group, scales), inputs[1])
-    return _launches.fused(call, 132, MODELS[capability].shared_bytes).variant
+def encodings(bits):
+    zero, table = 2 ** (bits - 1), tuple(0.9**code for code in range(2**bits))
+    levels = [Encoding(zero=zero), Encoding(block_groups=8), Encoding(zero=zero, block_groups=16)]
+    return [PLAIN, PLAIN, *levels, Encoding(table, 0), Encoding(table, None, 8)]
+
+
+def linear(
+    capability,
+    bits,
+    inputs,
+    rows,
+    group,
+    scales=torch.float16,
+    n=8192,
+    encoding=PLAIN,
+    fit=_launches.fused,
+):
+    info = WeightInfo(n, 8192, bits, group, scales).encoded(encoding)
+    call = LinearCall(None, inputs[0], rows, info, inputs[1])
+    return fit(call, 132, MODELS[capability].shared_bytes).variant
+
+
+def of_the_decoder(pick, full):
+    """One kernel of each file that takes no quantized weight. A build holds them all."""
+    caches = torch.float16, torch.int8, torch.float32
+    yield from map(Variant, ("copy_rows", "convolve", "route"))
+    for cache, weights in (
+        zip(caches, FLOAT_DTYPES, strict=True) if full else [map(pick, (caches, FLOAT_DTYPES))]
+    ):
+        yield Variant("attend", type=TYPES[cache])
+        yield Variant("project_floats", scale_type=TYPES[weights])
 
 
 def builds(full):
@@ -32,12 +61,17 @@ def builds(full):
             kinds = list(itertools.product(INPUTS, ROWS))
             for kind in kinds if full else [pick(kinds)]:
                 n = pick([8192, 8192, 8192, 4096, 64])
-                variants.append(
-                    linear(capability, bits, *kind, pick(GROUPS), pick(FLOAT_DTYPES), n)
-                )
-        variants += [it._replace(kernel="experts") for it in variants[2 :: 1 if full else 4]]
-        for bits in WIDTHS if full else [pick(WIDTHS), pick(WIDTHS)]:
+                weight = pick(GROUPS), pick(FLOAT_DTYPES), n, pick(encodings(bits))
+                variant = linear(capability, bits, *kind, *weight)
+                inputs = torch.float32, kind[0][1]
+                steady = linear(capability, bits, inputs, kind[1], *weight, _launches.steady)
+                kernels = [variant, variant._replace(kernel="experts")]
+                kernels += [steady._replace(kernel=kernel) for kernel in ("project", "routed")]
+                variants += kernels if full else [kernels[(bits + capability) % 4]]
+        variants += of_the_decoder(pick, full)
+        for bits in WIDTHS if full else [pick(WIDTHS)]:
             info = WeightInfo(64, 8192, bits, pick(GROUPS), pick(FLOAT_DTYPES))
+            info = info.encoded(pick(encodings(bits)))
             variants.append(_launches.dequantize(info, pick(FLOAT_DTYPES)))
         yield from ((variant, f"sm_{capability}") for variant in dict.fromkeys(variants))
 
@@ -79,7 +113,12 @@ def test_cuda_12_builds_too(monkeypatch, capability):
     library = _libraries.nvrtc()
     assert library.version.startswith("12.")
     variant = linear(capability, 4, (torch.bfloat16, False), 16, 64)
-    check_build(Compiler(library), variant, f"sm_{capability}")
+    for each in (
+        (variant, *of_the_decoder(random.Random(0).choice, False))
+        if capability == 90
+        else [variant]
+    ):
+        check_build(Compiler(library), each, f"sm_{capability}")
 
 
 @pytest.mark.parametrize(
@@ -104,11 +143,13 @@ def test_a_later_gpu_gets_ptx(nvrtc):
     assert b".entry linear(" in ptx
 
 
-@pytest.mark.parametrize("kernel", _compiler.ARGUMENTS)
-def test_the_device_compiler_agrees_on_the_size_of_the_arguments(nvrtc, kernel):
-    variant = linear(90, 1, (torch.float16, False), 1, 64, n=16)._replace(kernel=kernel)
+@pytest.mark.parametrize("file", dict.fromkeys(FILES.values()))
+def test_the_device_compiler_agrees_on_the_size_of_the_arguments(nvrtc, file):
+    kernels = [kernel for kernel in FILES if FILES[kernel] == file]
+    variant = linear(90, 1, (torch.float16, False), 1, 64, n=16)._replace(kernel=kernels[0])
     ptx = nvrtc.compile(variant, "compute_80").image.decode()
-    assert f"{kernel}_param_0[{_compiler.ARGUMENTS[kernel].size}]" in ptx
+    found = re.findall(r"\.entry (\w+)\(\s*\.param \.align 8 \.b8 \1_param_0\[(\d+)]", ptx)
+    assert dict(found) == {kernel: str(ARGUMENTS[kernel].size) for kernel in kernels}
 
 
 def test_the_cache_holds_a_build_until_its_source_or_target_changes(tmp_path, monkeypatch):

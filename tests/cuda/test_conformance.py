@@ -13,7 +13,8 @@ from bitlathe_cuda._backend import CudaBackend
 
 class TestCuda(Conformance):
     device = "cuda" if HAS_GPU else "cpu"
-    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul")
+    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul", "decode")
+    format_additions = ("table", "two-level")
 
     @pytest.fixture
     def backend(self, request, machine):

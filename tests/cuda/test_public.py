@@ -8,6 +8,7 @@ from cuda.stand_in.machine import DEVICE
 
 import bitlathe
 from bitlathe._backends import registry
+from bitlathe._base.capture import capture
 from bitlathe._bench import cuda as bench
 from bitlathe._bench.entrant import Problem
 from bitlathe._bench.race import Runner
@@ -63,3 +64,12 @@ def test_the_bench_counts_every_call_in_a_graph(registered, monkeypatch):
     Runner(entrant, torch.randn(3, 128, device=DEVICE), problem.n)  # checks the output
     assert entrant.products_per_call == (len(calls) - 1) / 2 == 35  # a rehearsal, and the capture
     assert len(set(map(id, calls))) == 5
+
+
+def test_a_capture_itself_has_no_effect_and_a_replay_reads_new_inputs(registered):
+    x, total = torch.ones(3, device=DEVICE), torch.zeros(3, device=DEVICE)
+    replay, result = capture(x.device, lambda: total.add_(x) * 2)
+    assert total.tolist() == [1, 1, 1]  # from the rehearsal
+    x.fill_(5)
+    replay()
+    assert result.tolist() == [12, 12, 12]

@@ -1,6 +1,7 @@
 """The layout, the launch plans and the many-row path, beyond the conformance suite."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from cuda import cases
 from cuda.stand_in.machine import MODELS
 
 from bitlathe_core.contract import EmbeddingCall, LinearCall
-from bitlathe_core.format import FLOAT_DTYPES, StoredWeight, WeightInfo
+from bitlathe_core.format import FLOAT_DTYPES, PLAIN, Encoding, StoredWeight, WeightInfo
 from bitlathe_core.testing._layer_cases import LayerCase, layer_cases
 from bitlathe_cuda import _kernels, _launches, _layout
 
@@ -29,6 +30,22 @@ def test_many_rows_go_in_bounded_slabs(machine, monkeypatch, dtype, inputs, exac
     made, options = machine(), {"dtype": dtype, "inputs": inputs, "exact": exact}
     made.check(cases.linear(129, (300, 131), bias=inputs != "range", **options))
     assert [product.d.rows for product in made.cublaslt.products] == [128, 128, 44]
+
+
+@pytest.mark.parametrize("encoding", ["zero+blocks", "table+offsets"])
+def test_format_2_goes_in_slabs_and_through_experts(machine, monkeypatch, encoding):
+    monkeypatch.setattr(_kernels, "SLAB_BYTES", 1)
+    monkeypatch.setattr(_layout, "SLAB_CODES", 1)
+    made, case = machine(), cases.encoded(encoding)
+    made.check(replace(case, rows=129))
+    assert len(made.cublaslt.products) == 2
+
+    kernel, rng = made.backend.select(case.call(CPU)), case.generator()
+    weights, x = [case.weight(rng) for _ in "ab"], torch.eye(3, 200).half()
+    ends = torch.tensor([1, 3], dtype=torch.int32)
+    out = kernel.run_experts(x, ends, [case.pack(it, kernel, CPU) for it in weights])
+    expected = [weights[row > 0].values()[:, row].tolist() for row in range(3)]
+    torch.testing.assert_close(out, torch.tensor(expected).half())
 
 
 def test_the_fused_kernel_takes_over_where_cublaslt_has_no_algorithm(machine):
@@ -52,14 +69,18 @@ def test_every_launch_fits_its_gpu():
     shapes = [(1, 1), (4096, 4096), (8192, 8192), (151936, 896)]
     weights = itertools.product(shapes, range(1, 9), (16, 32, 64), FLOAT_DTYPES)
     infos = [WeightInfo(*shape, *rest) for shape, *rest in weights]
+    for index, info in enumerate(infos):  # the encoding that takes the most room
+        table = tuple(0.9**code for code in range(2**info.bits))
+        infos[index] = info.encoded(Encoding(table, None, 8) if index % 2 else PLAIN)
     limits = {model.shared_bytes for model in MODELS.values()}
     inputs = [(torch.float16, False), (torch.float32, False), (torch.float32, True)]
     for info, limit, (dtype, exact), rows in itertools.product(infos, limits, inputs, (1, 9, 128)):
-        launch = _launches.fused(LinearCall(CPU, dtype, rows, info, exact), 108, limit)
-        assert 1 <= launch.warps <= launch.variant.max_warps
-        assert 2 <= launch.variant.stages <= 4
-        assert launch.warps * launch.warp_bytes <= limit
-        assert launch.warp_bytes % 16 == 0
+        for fit in (_launches.fused, _launches.steady)[: 1 + (dtype == torch.float32)]:
+            launch = fit(LinearCall(CPU, dtype, rows, info, exact), 108, limit)
+            assert 1 <= launch.warps <= launch.variant.max_warps
+            assert 2 <= launch.variant.stages <= 4
+            assert launch.shared_bytes <= limit
+            assert launch.warp_bytes % 16 == 0
 
 
 def test_laying_out_in_slabs(machine, monkeypatch):

@@ -7,6 +7,7 @@ The kernels run in a child process under AddressSanitizer and UBSan, on copies t
 long as the tensors and aligned as they are. What the kernel changes is copied back.
 """
 
+import bisect
 import ctypes
 import functools
 import os
@@ -17,6 +18,7 @@ import tempfile
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -25,9 +27,19 @@ COMPILER = os.environ.get("CXX", "c++")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 FLAGS = ("-std=c++20", "-g1", "-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas")
 
+_address = torch.Tensor.data_ptr  # a stand-in may later watch who takes addresses
+
 
 class KernelError(Exception):
     """A launch overran, deadlocked, diverged or failed. The message is the child's report."""
+
+
+class Table(NamedTuple):
+    """A tensor that the kernel only reads, and that holds addresses."""
+
+    tensor: torch.Tensor
+    targets: dict[int, torch.Tensor]
+    """By the byte at which each one's address lies."""
 
 
 class Program:
@@ -46,22 +58,35 @@ class Program:
     def launch(self, name, *, grid, block, arguments, shared_bytes=0, backwards=False):
         """Runs a kernel. `backwards` reverses the order of blocks and threads, to show races.
 
-        An argument is a tensor (a pointer), None (a null pointer), a ctypes value, bytes, or a
-        tuple of those, which is laid out as a C struct.
+        An argument is a tensor or a Table (a pointer), None (a null pointer), a ctypes value,
+        bytes, or a tuple of those, which is laid out as a C struct.
         """
         laid_out = [_lay_out(argument) for argument in arguments]
-        spans = _merge(_span(tensor) for _, _, pointers in laid_out for _, tensor in pointers)
+        tables = [table for _, _, pointers in laid_out for _, table in pointers]
+        spans = _merge(_span(it) for table in tables for it in (table[0], *table[1].values()))
+
+        def find(tensor):
+            """Its buffer, and its offset there."""
+            address = _address(tensor)
+            index = bisect.bisect(spans, address, key=lambda span: span[0]) - 1
+            return index, address - spans[index][0]
+
         shape = (*_three(grid), *_three(block), self.subgroup_size, shared_bytes, backwards)
         request = [_blob(name.encode()), struct.pack("9I", *shape), _number(len(spans))]
         for start, end in spans:  # torch aligns to 64 bytes, which stands for a device's 256
             request += [_number(start % 64), _blob(ctypes.string_at(start, end - start))]
+        request.append(_number(sum(len(table.targets) for table in tables)))
+        for tensor, targets in tables:
+            index, start = find(tensor)
+            request += [
+                struct.pack("4Q", index, start + at, *find(it)) for at, it in targets.items()
+            ]
         request.append(_number(len(laid_out)))
         for data, _, pointers in laid_out:
             places = []
-            for place, tensor in pointers:
-                address = tensor.data_ptr()
-                index = next(i for i, (start, end) in enumerate(spans) if start <= address < end)
-                data[place : place + 8] = _number(address - spans[index][0])
+            for place, table in pointers:
+                index, offset = find(table.tensor)
+                data[place : place + 8] = _number(offset)
                 places += [_number(place), _number(index)]
             request += [_blob(data), _number(len(pointers)), *places]
 
@@ -131,10 +156,12 @@ def _run(command, folder):
 
 
 def _lay_out(argument):
-    """Returns its bytes, its alignment, and (place, tensor) for each pointer in it."""
+    """Returns its bytes, its alignment, and (place, Table) for each pointer in it."""
     if isinstance(argument, torch.Tensor):
-        assert argument.device.type == "cpu"
-        return bytearray(8), 8, [(0, argument)] if argument.numel() else []
+        argument = Table(argument, {})
+    if isinstance(argument, Table):
+        assert argument.tensor.device.type == "cpu"
+        return bytearray(8), 8, [(0, argument)] if argument.tensor.numel() else []
     if argument is None:
         return bytearray(8), 8, []
     if isinstance(argument, bytes):
@@ -153,7 +180,8 @@ def _lay_out(argument):
 
 def _span(tensor):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    start = _address(tensor)
+    return start, start + (last + 1) * tensor.element_size()
 
 
 def _merge(spans):

@@ -1,8 +1,9 @@
 // Serves program.py's launches on stdin and stdout. A number is 64 bits, and a blob is its size and
 // then its bytes.
 //
-//   request   name, Launch, buffers (misalignment, blob), arguments (blob, pointers (place,
-//   buffer)) reply     each buffer as a blob, which is empty if the kernel left it alone
+// A request has the name, the Launch, the buffers (misalignment, blob), the pointers that lie in
+// buffers (buffer, place, buffer, offset), and the arguments (blob, pointers (place, buffer)). The
+// reply has each buffer as a blob, which is empty if the kernel left it alone.
 #include <sanitizer/asan_interface.h>
 #include <unistd.h>
 
@@ -63,6 +64,11 @@ class Buffer {
 
   std::byte* data() const { return base_.get() + misalignment_; }
 
+  void set_pointer(std::size_t place, const std::byte* address) {
+    std::memcpy(data() + place, &address, sizeof address);
+    std::memcpy(&before_[place], &address, sizeof address);
+  }
+
   void reply(std::FILE* to) const {
     const bool changed = std::memcmp(data(), before_.data(), before_.size());
     const std::uint64_t size = changed ? before_.size() : 0;
@@ -80,7 +86,13 @@ void serve(std::FILE* replies) {
   const Blob name = receive_blob();
   Launch launch;
   receive(&launch, sizeof launch);
-  const std::vector<Buffer> buffers(receive_number());
+  std::vector<Buffer> buffers(receive_number());
+  for (auto pointers = receive_number(); pointers; --pointers) {
+    std::uint64_t numbers[4];
+    receive(numbers, sizeof numbers);
+    const auto [holder, place, target, offset] = numbers;
+    buffers[holder].set_pointer(place, buffers[target].data() + offset);
+  }
   std::vector<Blob> blobs(receive_number());
   std::vector<detail::Argument> arguments;
   for (Blob& blob : blobs) {

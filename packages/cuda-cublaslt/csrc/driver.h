@@ -1,4 +1,4 @@
-// Devices, modules and launches, through the driver's API.
+// Devices, modules, launches and graphs, through the driver's API.
 //
 // Contexts and modules are never released: a captured graph may use them for as long as the process
 // lives, and at exit the driver may be gone before we are.
@@ -33,6 +33,12 @@ struct Driver : FunctionTable {
   BITLATHE_FUNCTION(cuModuleGetFunction);
   BITLATHE_FUNCTION(cuFuncSetAttribute);
   BITLATHE_FUNCTION(cuLaunchKernel);
+  BITLATHE_FUNCTION(cuGraphCreate);
+  BITLATHE_FUNCTION(cuGraphAddKernelNode_v2);
+  BITLATHE_FUNCTION(cuGraphInstantiateWithFlags);
+  BITLATHE_FUNCTION(cuGraphLaunch);
+  BITLATHE_FUNCTION(cuGraphExecDestroy);
+  BITLATHE_FUNCTION(cuGraphDestroy);
 
   void check(CUresult result, const char* action) const {
     if (result == CUDA_SUCCESS) return;
@@ -114,6 +120,18 @@ class SettingUp {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// The driver copies as many bytes as the kernel takes, whatever was given.
+struct Parameter {
+  explicit Parameter(std::string_view arguments) {
+    if (arguments.size() > sizeof bytes) throw std::length_error("too many kernel arguments");
+    std::memcpy(bytes, arguments.data(), arguments.size());
+  }
+  Parameter(const Parameter&) = delete;
+
+  alignas(16) char bytes[4096] = {};  // the most that every driver takes
+  void* list[1] = {bytes};
+};
+
 // A kernel whose one parameter is a struct.
 class Function {
  public:
@@ -133,20 +151,66 @@ class Function {
 
   void launch(Address stream, unsigned blocks, unsigned threads, unsigned shared_bytes,
               std::string_view arguments) const {
-    alignas(16) char parameter[4096] = {};  // the most that every driver takes
-    if (arguments.size() > sizeof parameter) throw std::length_error("too many kernel arguments");
-    std::memcpy(parameter, arguments.data(), arguments.size());
-    void* parameters[] = {parameter};
+    Parameter parameter(arguments);
     const Driver& driver = device_.driver;
     const OnDevice on_device(device_);
     driver.check(driver.cuLaunchKernel(function_, blocks, 1, 1, threads, 1, 1, shared_bytes,
-                                       reinterpret_cast<CUstream>(stream), parameters, nullptr),
+                                       reinterpret_cast<CUstream>(stream), parameter.list, nullptr),
                  "launch a kernel");
   }
+
+  CUfunction handle() const { return function_; }
 
  private:
   Device& device_;
   CUfunction function_ = nullptr;
+};
+
+// Launches that run one after another. It is built node by node: a capture could be broken off by
+// whatever another thread does meanwhile.
+class Graph {
+ public:
+  explicit Graph(Device& device) : device_(device), driver_(device.driver) {
+    const OnDevice on_device(device);
+    driver_.check(driver_.cuGraphCreate(&graph_, 0), "make a graph");
+  }
+  Graph(const Graph&) = delete;
+  ~Graph() {  // the driver lets a launch that is under way finish
+    if (executable_) driver_.cuGraphExecDestroy(executable_);
+    driver_.cuGraphDestroy(graph_);
+  }
+
+  void add(const Function& function, unsigned blocks, unsigned threads, unsigned shared_bytes,
+           std::string_view arguments) {
+    if (executable_) throw std::logic_error("the graph has already run");
+    Parameter parameter(arguments);
+    const CUDA_KERNEL_NODE_PARAMS_v2 launch{function.handle(), blocks,  1,       1,
+                                            threads,           1,       1,       shared_bytes,
+                                            parameter.list,    nullptr, nullptr, nullptr};
+    const CUgraphNode before = last_;
+    const OnDevice on_device(device_);
+    driver_.check(driver_.cuGraphAddKernelNode_v2(&last_, graph_, before ? &before : nullptr,
+                                                  before ? 1 : 0, &launch),
+                  "add a kernel to a graph");
+  }
+
+  void launch(Address stream) {
+    if (!last_) return;
+    const OnDevice on_device(device_);
+    if (!executable_) {
+      const SettingUp setting_up(driver_);
+      driver_.check(driver_.cuGraphInstantiateWithFlags(&executable_, graph_, 0), "build a graph");
+    }
+    driver_.check(driver_.cuGraphLaunch(executable_, reinterpret_cast<CUstream>(stream)),
+                  "launch a graph");
+  }
+
+ private:
+  Device& device_;
+  const Driver& driver_;
+  CUgraph graph_ = nullptr;
+  CUgraphNode last_ = nullptr;
+  CUgraphExec executable_ = nullptr;
 };
 
 }  // namespace bitlathe::cuda

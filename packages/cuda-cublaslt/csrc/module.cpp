@@ -52,6 +52,16 @@ void bind_driver(nb::module_& m) {
         const nb::gil_scoped_release release;
         function.launch(stream, blocks, threads, shared_bytes, view);
       });
+  nb::class_<Graph>(m, "Graph")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>(), WithoutGil())
+      .def("add",
+           [](Graph& graph, const Function& function, unsigned blocks, unsigned threads,
+              unsigned shared_bytes, nb::bytes arguments) {
+             const std::string_view view(arguments.c_str(), arguments.size());
+             const nb::gil_scoped_release release;
+             graph.add(function, blocks, threads, shared_bytes, view);
+           })
+      .def("launch", &Graph::launch, WithoutGil());
 }
 
 void bind_nvrtc(nb::module_& m) {

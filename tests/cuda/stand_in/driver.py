@@ -2,21 +2,38 @@
 
 import ctypes
 import json
+import math
 import re
 import struct
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
-from functools import partial
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 from cuda.stand_in.calls import StandIn, entry_point, require
 
-from bitlathe_cuda._compiler import ARGUMENTS, Variant
+from bitlathe_cuda._compiler import Variant
+from bitlathe_cuda._signatures import ARGUMENTS
 
 INVALID_VALUE, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT = 1, 3, 101, 201
 NO_BINARY_FOR_GPU, INVALID_HANDLE, NOT_FOUND, LAUNCH_FAILED = 209, 400, 500, 719
 CAPTURE_UNSUPPORTED, CAPTURE_IMPLICIT = 900, 906
 RELAXED = 2
+MOST_THREADS = dict.fromkeys(
+    ("dequantize", "attend", "delta_rule", "project_floats", "routed_floats"), 128
+)
+"""The kernels' launch bounds."""
+
+_drivers = []
+"""A graph may be destroyed at any later time, and calls its driver then."""
+
+
+class KernelNode(ctypes.Structure):
+    _fields_ = (
+        *(("func", c_void_p), ("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint)),
+        *(("parameters", POINTER(c_void_p)), ("extra", c_void_p)),
+    )
 
 
 class Model(NamedTuple):
@@ -63,6 +80,8 @@ class FakeDriver(StandIn):
         self.graph = None
         """The stand-in graph that is being captured, if any."""
         self.retained, self.modules, self.launches = set(), [], []
+        self.graphs, self.executables, self.replays, self._handles = {}, {}, [], count(1)
+        _drivers.append(self)
 
     def current(self):
         require(self.thread.contexts, INVALID_CONTEXT, "no context is current")
@@ -159,29 +178,92 @@ class FakeDriver(StandIn):
 
     @entry_point(c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), c_void_p)
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        self.check_stream(stream)
+        variant, run = self._launch(function, (gx, gy, gz), (bx, by, bz), shared, parameters, extra)
+        self.launches.append(Launch(variant, self.current(), stream))
+        self.enqueue(stream, run)
+
+    @entry_point(POINTER(c_void_p), c_uint)
+    def cuGraphCreate(self, graph, flags):
+        require(flags == 0, INVALID_VALUE, "flags")
+        graph[0] = handle = next(self._handles)
+        self.graphs[handle] = {}
+
+    @entry_point(POINTER(c_void_p), c_void_p, POINTER(c_void_p), c_size_t, POINTER(KernelNode))
+    def cuGraphAddKernelNode_v2(self, node, graph, dependencies, edges, launch):
+        it, nodes, after = launch[0], self.graphs[graph], set(dependencies[:edges])
+        require(after <= set(nodes), INVALID_VALUE, "a node of another graph")
+        _, run = self._launch(it.func, it.grid[:], it.block[:], it.shared, it.parameters, it.extra)
+        node[0] = handle = next(self._handles)
+        nodes[handle] = after, run
+
+    @entry_point(POINTER(c_void_p), c_void_p, c_uint64)
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        """Of the nodes that are ready, the newest runs first, so a missing edge shows."""
+        require(flags == 0, INVALID_VALUE, "flags")
+        self.check_may_allocate()
+        nodes, order = self.graphs[graph], {}
+        while waiting := [it for it in nodes if it not in order]:
+            ready = max(it for it in waiting if nodes[it][0] <= order.keys())
+            order[ready] = nodes[ready][1]
+        executable[0] = handle = next(self._handles)
+        self.executables[handle] = self.current(), list(order.values())
+
+    @entry_point(c_void_p, c_void_p)
+    def cuGraphLaunch(self, executable, stream):
+        ordinal, runs = self.executables[executable]
+        require(ordinal == self.current(), INVALID_HANDLE, "a graph of another context")
+        require(not self.capturing, CAPTURE_UNSUPPORTED, "a graph's launch cannot be captured")
+        self.check_stream(stream)
+        self.replays.append((executable, stream))
+        for run in runs:
+            run()
+
+    @entry_point(c_void_p)
+    def cuGraphExecDestroy(self, executable):
+        del self.executables[executable]
+
+    @entry_point(c_void_p)
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    def _launch(self, function, grid, block, shared, parameters, extra):
+        """Checks it, and copies its argument. Its addresses are looked up when it runs."""
         variant, ordinal, most_shared = self.modules[function - 1].values()
         require(ordinal == self.current(), INVALID_HANDLE, "a function of another context")
-        self.check_stream(stream)
-        most_threads = 32 * variant.max_warps or {"dequantize": 128}.get(variant.kernel, 1024)
-        require(0 < gx < 2**31 and 0 < gy < 2**16 and 0 < gz < 2**16, INVALID_VALUE, "the grid")
-        require(0 < bx * by * bz <= most_threads, INVALID_VALUE, "the block")
+        most_threads = 32 * variant.max_warps or MOST_THREADS.get(variant.kernel, 1024)
+        fits = min(grid) > 0 and grid[0] < 2**31 and max(grid[1:]) < 2**16
+        require(fits, INVALID_VALUE, "the grid")
+        require(0 < math.prod(block) <= most_threads, INVALID_VALUE, "the block")
         require(shared <= most_shared and not extra, INVALID_VALUE, "shared memory")
-        self.launches.append(Launch(variant, ordinal, stream))
-        launch = partial(
-            self.program.launch,
-            variant.kernel,
-            grid=(gx, gy, gz),
-            block=(bx, by, bz),
-            arguments=[tuple(map(c_int, variant[1:])), self._struct(variant.kernel, parameters[0])],
-            shared_bytes=shared,
-            backwards=self.backwards,
-        )
-        self.enqueue(stream, launch)
+        data = ctypes.string_at(parameters[0], ARGUMENTS[variant.kernel].size)
 
-    def _struct(self, kernel, address):
-        """The kernel's struct, with a tensor for each pointer. The pointers come first."""
-        layout = ARGUMENTS[kernel]
-        data = ctypes.string_at(address, layout.size)
-        count = sum(int(repeat or 1) for repeat in re.findall(r"(\d*)P", layout.format))
-        pointers = struct.unpack_from(f"{count}P", data)
-        return (*(self.memory.bytes_from(it) if it else None for it in pointers), data[8 * count :])
+        def run():
+            self.program.launch(
+                variant.kernel,
+                grid=grid,
+                block=block,
+                arguments=[
+                    struct.pack(f"{len(variant) - 1}i", *variant[1:]),
+                    self._struct(variant.kernel, data),
+                ],
+                shared_bytes=shared,
+                backwards=self.backwards,
+            )
+
+        return variant, run
+
+    def _struct(self, kernel, data):
+        """The kernel's struct, with a tensor for each pointer."""
+        members, done = [], 0
+        for place in _pointers(kernel):
+            if address := int.from_bytes(data[place : place + 8], "little"):
+                members += data[done:place], self.memory.pointer(address)
+                done = place + 8
+        return *members, data[done:]
+
+
+@cache
+def _pointers(kernel):
+    fields = re.sub(r"(\d+)P", lambda it: "P" * int(it[1]), ARGUMENTS[kernel].format)
+    return [struct.calcsize(fields[: it.end()]) - 8 for it in re.finditer("P", fields)]

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from simt.program import Program
 
-from bitlathe_cuda._compiler import ARGUMENTS, Variant, sources
+from bitlathe_cuda._compiler import Variant, sources
+from bitlathe_cuda._signatures import FILES
 
 CONSTANTS = list(Variant("").constants())
 
@@ -19,11 +20,12 @@ def build(texts=None, flags=()):
     texts = dict(texts or sources())
     texts["settings.h"] = f"static int {', '.join(CONSTANTS)};"
     lines = ['#include "ptx.h"', f"struct Settings {{ int values[{len(CONSTANTS)}]; }};"]
-    lines += [_with_includes(f"{kernel}.cu", texts) for kernel in ARGUMENTS]
+    lines += ["template <class Arguments> Arguments taken_by(void (*)(Arguments));"]
+    lines += [_with_includes(f"{file}.cu", texts) for file in FILES.values()]
     assign = " ".join(f"{name} = s.values[{i}];" for i, name in enumerate(CONSTANTS))
-    for kernel in ARGUMENTS:
+    for kernel in FILES:
         lines.append(
-            f'SIMT_KERNEL("{kernel}", +[](Settings s, {kernel.title()}Arguments arguments) '
+            f'SIMT_KERNEL("{kernel}", +[](Settings s, decltype(taken_by({kernel})) arguments) '
             f"{{ {assign} {kernel}(arguments); ptx::check_copies_landed(); }});"
         )
     # With constants as variables, the compiler cannot see that what is read has been set.

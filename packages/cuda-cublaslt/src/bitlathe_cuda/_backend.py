@@ -19,7 +19,8 @@ from bitlathe_core.contract import (
     Refusal,
     ScaledMatmulCall,
 )
-from bitlathe_cuda import _dense, _kernels, _libraries, _peaks
+from bitlathe_core.decoder import DecodeCall
+from bitlathe_cuda import _decoder, _dense, _kernels, _libraries, _peaks
 from bitlathe_cuda._compiler import Compiler
 from bitlathe_cuda._runtime import MIN_CAPABILITY, Runtime, lacks_capability, problems
 
@@ -28,7 +29,10 @@ class CudaBackend(Backend):
     contract = 1
     name = "cuda"
     devices = ("cuda",)
-    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul")
+    operations = ("linear", "embedding", "dequantize", "matmul", "scaled_matmul", "decode")
+    decode_operations = _decoder.OPERATIONS
+    format_additions = ("table", "two-level")
+    batch_invariant = ("decode",)
     priority = 80
 
     @cached_property
@@ -45,6 +49,8 @@ class CudaBackend(Backend):
         gpu = self.runtime.gpu(torch.cuda.current_device() if index is None else index)
         if gpu.capability < MIN_CAPABILITY:
             return Refusal(lacks_capability(gpu.capability, MIN_CAPABILITY))
+        if isinstance(call, DecodeCall):
+            return _decoder.decode(gpu, call)
         if isinstance(call, MatmulCall):
             return _dense.matmul(gpu, call)
         if isinstance(call, ScaledMatmulCall):

@@ -2,32 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-import torch
-
 from bitlathe_core import Library
 from bitlathe_core.cache import cached_file
 from bitlathe_cuda._bindings import native
-
-TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
-"""The enum Type of _device/ptx.cuh."""
-
-EXPERTS_PER_LAUNCH = 256
-
-_WEIGHT = "PP3I4x"
-ARGUMENTS = {
-    "linear": struct.Struct(f"PPP {_WEIGHT} 4I"),
-    "experts": struct.Struct(f"{EXPERTS_PER_LAUNCH}P P PPP {_WEIGHT} 4I Q 2I"),
-    "dequantize": struct.Struct(f"P {_WEIGHT}"),
-    "embedding": struct.Struct(f"PP {_WEIGHT} Q 4i"),
-    "rescale": struct.Struct("5P 4I 3i f"),
-}
-"""The struct that each kernel takes."""
+from bitlathe_cuda._signatures import FILES
 
 
 class Variant(NamedTuple):
@@ -35,9 +18,12 @@ class Variant(NamedTuple):
 
     kernel: str
     bits: int = 0
-    type: int = 0
     scale_type: int = 0
     group: int = 0
+    zero: int = 0
+    block_groups: int = 0
+    table: int = 0
+    type: int = 0
     pieces: int = 0
     tiles: int = 0
     row_tiles: int = 0
@@ -78,7 +64,7 @@ class Compiler:
         """The cubin or PTX, from the cache if it is there."""
         file = cached_file(
             "cuda",
-            f"{variant.kernel}.{target}",
+            f"{FILES[variant.kernel]}.{target}",
             repr((self._identity, _job(variant, target, ()))),
             lambda path: path.write_bytes(self.compile(variant, target).image),
         )
@@ -91,4 +77,4 @@ def _job(
     constants = variant.constants().items()
     settings = "".join(f"[[maybe_unused]] constexpr int {k} = {v};\n" for k, v in constants)
     flags = [f"--gpu-architecture={target}", "--std=c++17", *options]
-    return f"{variant.kernel}.cu", sources() | {"settings.h": settings}, flags
+    return f"{FILES[variant.kernel]}.cu", sources() | {"settings.h": settings}, flags

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from bitlathe_core.contract import Kernel, MatmulCall, Refusal, ScaledMatmulCall
 from bitlathe_core.tensors import address
-from bitlathe_cuda._compiler import ARGUMENTS, TYPES, Variant
+from bitlathe_cuda._compiler import Variant
 from bitlathe_cuda._cublaslt import Plan, Product
 from bitlathe_cuda._kernels import MAX_COUNT
 from bitlathe_cuda._runtime import Gpu, lacks_capability
+from bitlathe_cuda._signatures import ARGUMENTS, TYPES
 
 _ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu}
 

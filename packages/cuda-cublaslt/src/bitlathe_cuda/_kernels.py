@@ -13,10 +13,11 @@ from torch.nn.functional import pad
 from bitlathe_core.contract import DequantizeCall, EmbeddingCall, Kernel, LinearCall, Parts, Refusal
 from bitlathe_core.tensors import address, aligned, check_memory
 from bitlathe_cuda import _launches
-from bitlathe_cuda._compiler import ARGUMENTS, EXPERTS_PER_LAUNCH, TYPES, Variant
+from bitlathe_cuda._compiler import Variant
 from bitlathe_cuda._cublaslt import ALIGNMENT, Product
-from bitlathe_cuda._layout import CHUNK, FRAGMENTS, PANEL, Extent
+from bitlathe_cuda._layout import CHUNK, FRAGMENTS, PANEL, Extent, Format
 from bitlathe_cuda._runtime import Gpu
+from bitlathe_cuda._signatures import ARGUMENTS, EXPERTS_PER_LAUNCH, TYPES
 
 MAX_K = 1 << 24
 """It keeps the offsets within a row well inside 32 bits."""
@@ -40,28 +41,31 @@ def linear(gpu: Gpu, call: LinearCall) -> Kernel | Refusal:
 
 
 def _fused(gpu: Gpu, call: LinearCall) -> Kernel | Refusal:
-    variant, blocks, row_blocks, warps, warp_bytes = _launches.fused(
-        call, gpu.multiprocessors, gpu.shared_bytes
-    )
-    if blocks > MAX_COUNT:
-        return Refusal(f"so many outputs need {blocks} blocks; a grid holds {MAX_COUNT}")
+    launch = _launches.fused(call, gpu.multiprocessors, gpu.shared_bytes)
+    if launch.blocks > MAX_COUNT:
+        return Refusal(f"so many outputs need {launch.blocks} blocks; a grid holds {MAX_COUNT}")
     n, k, device, extent = call.weight.n, call.weight.k, call.device, Extent(call.weight)
     padding = -k % (ALIGNMENT // call.dtype.itemsize)
-    sizes = call.rows, k + padding, warp_bytes, row_blocks
-    grid = blocks, 32 * warps, warps * warp_bytes
+    variant, grid, sizes = launch.variant, launch.grid, _sizes(call, launch, padding)
     pack = ARGUMENTS["linear"].pack
 
     def run(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
         data = extent.checked(parts, device)
         out = x.new_empty((*x.shape[:-1], n))
         x = _padded(x, padding) if padding else aligned(x, ALIGNMENT)
-        weight = extent.argument(data, 0, n)
+        weight = extent.argument(data.data_ptr())
         arguments = pack(x.data_ptr(), address(bias), out.data_ptr(), *weight, *sizes)
         gpu.function(variant).launch(gpu.stream(), *grid, arguments)
         return out
 
     exact = " exact" if variant.pieces > 1 else ""
     return Kernel(f"fused {8 * variant.row_tiles}-row{exact}", run, FRAGMENTS)
+
+
+def _sizes(call: LinearCall, launch: _launches.Fused, padding: int) -> tuple[float, ...]:
+    """The end of the kernels' struct LinearArguments."""
+    pitches = call.weight.k + padding, call.weight.n
+    return call.rows, *pitches, launch.warp_bytes, launch.row_blocks, TYPES[call.dtype], False, 1.0
 
 
 def _padded(x: Tensor, padding: int) -> Tensor:
@@ -79,15 +83,13 @@ def _run_experts(
     padding = -info.k % (ALIGNMENT // call.dtype.itemsize)
     x = _padded(x, padding) if padding else aligned(x, ALIGNMENT)
     out = x.new_zeros((call.rows, info.n))
-    weight = 0, 0, info.n, info.k, info.groups
-    sizes = call.rows, info.k + padding, launch.warp_bytes, launch.row_blocks, extent.code_bytes
-    grid = launch.blocks, 32 * launch.warps, launch.warps * launch.warp_bytes
+    weight, sizes = extent.argument(0), _sizes(call, launch, padding)
     for first in range(0, len(experts), EXPERTS_PER_LAUNCH):
         data = [extent.checked(it, call.device) for it in experts[first:][:EXPERTS_PER_LAUNCH]]
         table = [*map(address, data), *[0] * (EXPERTS_PER_LAUNCH - len(data))]
         operands = ends.data_ptr(), x.data_ptr(), 0, out.data_ptr()
         arguments = ARGUMENTS["experts"].pack(*table, *operands, *weight, *sizes, first, len(data))
-        function.launch(gpu.stream(), *grid, arguments)
+        function.launch(gpu.stream(), *launch.grid, arguments)
     return out
 
 
@@ -137,19 +139,20 @@ def _dequantize_rows(
     gpu: Gpu, variant: Variant, extent: Extent, data: Tensor, start: int, stop: int, out: Tensor
 ) -> None:
     blocks = -(-(stop - start) // PANEL) * extent.chunks
-    arguments = ARGUMENTS["dequantize"].pack(out.data_ptr(), *extent.argument(data, start, stop))
+    weight = extent.argument(data.data_ptr(), start, stop)
+    arguments = ARGUMENTS["dequantize"].pack(out.data_ptr(), *weight)
     shared_bytes = PANEL * CHUNK * out.element_size()
     gpu.function(variant).launch(gpu.stream(), blocks, 128, shared_bytes, arguments)
 
 
 def embedding(gpu: Gpu, call: EmbeddingCall) -> Kernel:
     info, extent = call.weight, Extent(call.weight)
-    types = info.bits, TYPES[call.dtype], TYPES[info.scale_dtype], info.group_length
+    types = *Format.of(info), TYPES[call.dtype]
 
     def run(indices: Tensor, parts: Parts) -> Tensor:
         data, count = extent.checked(parts, call.device), len(indices)
         out = data.new_empty((count, info.k), dtype=call.dtype)
-        weight = extent.argument(data, 0, info.n)
+        weight = extent.argument(data.data_ptr())
         arguments = ARGUMENTS["embedding"].pack(
             indices.data_ptr(), out.data_ptr(), *weight, count, *types
         )

@@ -89,6 +89,9 @@ class Gpu:
     def stream(self) -> int:
         return current_cuda_stream(self.ordinal)
 
+    def new_graph(self) -> native.Graph:
+        return native.Graph(self._device)
+
     def _load(self, variant: Variant) -> native.Function:
         assert self.target, "the backend refuses this GPU"
         image = self._compiler.image(variant, self.target)

@@ -1,7 +1,6 @@
 // Writes a weight as a row-major [N, K] matrix of kType. A block of four warps does one chunk of a
 // panel. Each tile passes through shared memory, so that it is written in whole cache lines.
-#include "layout.cuh"
-#include "settings.h"
+#include "specialised.cuh"
 
 struct DequantizeArguments {
   char* out;  // aligned to 16 bytes
@@ -19,16 +18,16 @@ extern "C" __global__ void __launch_bounds__(128) dequantize(const DequantizeArg
   load_words(kBits, codes_at(w, kBits, tile, chunk), lane, words);
 #pragma unroll
   for (int start = 0; start < 64; start += span_length(kGroup)) {
-    const unsigned group = min((64 * chunk + start) / kGroup, w.groups - 1);
-    const char* factors = factors_at(w, kScaleType, tile, group);
-    const float4 f = load_four(kScaleType, factors + lane / 4 * 4 * size_of(kScaleType));
+    const float4 f = read_factors(format(), lane / 4, [&](int level) {
+      return factors_at(w, format(), level, tile, 64 * chunk + start);
+    });
 #pragma unroll
     for (int step = start / 16; step < (start + span_length(kGroup)) / 16; ++step) {
 #pragma unroll
       for (int down = 0; down < 2; ++down) {
         const auto value = [&](int i) {
           const Pair pair = find_pair(kBits, words, 4 * step + i / 2 * 2 + down);
-          return fmaf(down ? f.y : f.x, code_of(kBits, pair, i % 2), down ? f.w : f.z);
+          return fmaf(down ? f.y : f.x, level_of(w, format(), pair, i % 2), down ? f.w : f.z);
         };
         const unsigned at = staged(kType, lane / 4 + 8 * down, 16 * step + lane % 4 * 4);
         store_four(kType, values + at, {value(0), value(1), value(2), value(3)});

@@ -6,9 +6,8 @@ struct ExpertsArguments {
   // The addresses travel with the launch, so that a captured graph needs no table in memory.
   const char* weights[256];
   const int* ends;
-  LinearArguments linear;  // without the weight's addresses
-  size_t code_bytes;
-  unsigned first, count;  // the experts of this launch
+  LinearArguments linear;  // without the weight's address
+  unsigned first, count;   // the experts of this launch
 };
 
 // Wrong ends cannot lead outside x.
@@ -30,8 +29,7 @@ extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1) experts(const Ex
   if (expert == a.count) return;
 
   LinearArguments own = a.linear;
-  own.w.codes = a.weights[expert];
-  own.w.factors = own.w.codes + a.code_bytes;
+  own.w.data = a.weights[expert];
   own.rows = end;
-  fused::compute_block(own, start + block * block_rows);
+  fused::compute_block(own, start + block * block_rows, blockIdx.x / a.linear.row_blocks);
 }

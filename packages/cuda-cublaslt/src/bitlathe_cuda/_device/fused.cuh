@@ -9,19 +9,12 @@
 //
 //   sum += scale * dot(code - centre, x) + (offset + scale * centre) * sum(x)
 //
-// float32 activations become kPieces bfloat16 numbers: one is rounded, and three are exact.
+// float32 activations become kPieces bfloat16 numbers: one is rounded, and three are exact. So do
+// a table's entries, which take the codes' place as kTable numbers each, with a centre of 0.
 #pragma once
 
-#include "layout.cuh"
-#include "settings.h"
-
-struct LinearArguments {
-  const char* x;  // each row is aligned to 16 bytes, and padded with zeros to `x_pitch` values
-  const char* bias;
-  char* out;
-  Weight w;
-  unsigned rows, x_pitch, warp_bytes, row_blocks;
-};
+#include "product.cuh"
+#include "specialised.cuh"
 
 namespace fused {
 
@@ -32,12 +25,15 @@ using Activations = unsigned[kMaxPieces][2];
 
 DEVICE int mma_type() { return kType == kFloat16 ? kFloat16 : kBfloat16; }
 
-// A stage is a chunk of the block's codes, then the factors of each span, then the rows of x.
+// Shared memory has the table, and then the rings. A stage is a chunk of the block's codes, then
+// each level's factors of each span, then the rows of x.
+DEVICE int table_bytes() { return ((kTable << (kBits + 1)) + 127) / 128 * 128; }
 DEVICE int code_bytes() { return kTiles * tile_code_bytes(kBits); }
-DEVICE int span_bytes() { return kTiles * tile_factor_bytes(kScaleType); }
-DEVICE int factor_bytes() { return 64 / span_length(kGroup) * span_bytes(); }
+DEVICE int span_bytes(int level) { return kTiles * tile_factor_bytes(format(), level); }
+DEVICE int factor_bytes(int level) { return 64 / span_length(kGroup) * span_bytes(level); }
+DEVICE int factor_start(int level) { return code_bytes() + level * factor_bytes(0); }
 DEVICE int row_bytes() { return 64 * size_of(kType); }
-DEVICE int x_start() { return code_bytes() + factor_bytes(); }
+DEVICE int x_start() { return factor_start(1) + (kBlockGroups ? factor_bytes(1) : 0); }
 DEVICE int stage_bytes() { return x_start() + 8 * kRowTiles * row_bytes(); }
 
 // Copies chunks into stages. Addresses are worked out once: arithmetic is nearly as scarce as
@@ -46,11 +42,13 @@ class Fetcher {
  public:
   DEVICE Fetcher(const LinearArguments& a, unsigned first_tile, unsigned first_row, unsigned lane)
       : lane_(lane),
-        last_group_(a.w.groups - 1),
+        groups_(a.w.groups),
+        x_bytes_(a.w.k * size_of(kType)),
         x_pitch_(a.x_pitch * size_of(kType)),
         rows_left_(static_cast<int>(a.rows - first_row) - static_cast<int>(lane / lanes_per_row())),
         codes_(codes_at(a.w, kBits, first_tile, 0) + 16 * lane),
-        factors_(factors_at(a.w, kScaleType, first_tile, 0) + 16 * lane % span_bytes()),
+        factors_{factors_at(a.w, format(), 0, first_tile, 0) + 16 * lane % span_bytes(0),
+                 factors_at(a.w, format(), 1, first_tile, 0) + 16 * lane % span_bytes(1)},
         x_(a.x + size_t{first_row + (rows_left_ > 0 ? lane / lanes_per_row() : 0)} * x_pitch_) {}
 
   DEVICE void fetch(unsigned chunk, char* stage) const {
@@ -62,23 +60,27 @@ class Fetcher {
     }
 
 #pragma unroll
-    for (int at = 0; at < factor_bytes(); at += 512) {
-      const unsigned column = 64 * chunk + (at + 16 * lane_) / span_bytes() * span_length(kGroup);
-      const unsigned group = min(column / kGroup, last_group_);
-      const char* factors = factors_ + size_t{group} * (4 * tile_factor_bytes(kScaleType));
-      if (takes_part(factor_bytes() - at)) start_copy(to + code_bytes() + at, factors);
+    for (int level = 0; level < levels_of(format()); ++level) {
+#pragma unroll
+      for (int at = 0; at < factor_bytes(level); at += 512) {
+        const unsigned span = (at + 16 * lane_) / span_bytes(level);
+        const size_t place =
+            place_of(format(), level, 64 * chunk + span * span_length(kGroup), groups_);
+        const char* from = factors_[level] + place * (4 * tile_factor_bytes(format(), level));
+        if (takes_part(factor_bytes(level) - at)) start_copy(to + factor_start(level) + at, from);
+      }
     }
 
     // Rows past the last are not copied. What lies there reaches only sums that are never stored.
     const unsigned across = lane_ % lanes_per_row() * 16, along = chunk * row_bytes() + across;
-    const bool inside = along < x_pitch_;
-    const char* x = x_ + (inside ? along : 0);
+    const unsigned size = along < x_bytes_ ? min(x_bytes_ - along, 16u) : 0;
+    const char* x = x_ + (size ? along : 0);
 #pragma unroll
     for (int row = 0; row < 8 * kRowTiles; row += 32 / lanes_per_row()) {
       const unsigned at = staged(kType, row % 4 + lane_ / lanes_per_row(), across / size_of(kType));
       if (row < rows_left_) {
         start_copy(stage + at + (x_start() + row / 4 * 4 * row_bytes()), x + size_t{x_pitch_} * row,
-                   inside ? 16 : 0);
+                   size);
       }
     }
   }
@@ -89,9 +91,9 @@ class Fetcher {
     return bytes_left >= 512 || 16 * lane_ < bytes_left;
   }
 
-  const unsigned lane_, last_group_, x_pitch_;
+  const unsigned lane_, groups_, x_bytes_, x_pitch_;
   const int rows_left_;
-  const char *const codes_, *const factors_, *const x_;
+  const char *const codes_, *const factors_[2], *const x_;
 };
 
 // Takes the top eight bits off two numbers, and returns them as a pair of bfloat16.
@@ -123,7 +125,30 @@ DEVICE void add_product(float (&d)[4], const unsigned (&a)[4], const Activations
   for (int piece = 0; piece < kPieces; ++piece) mma(mma_type(), d, a, b[piece]);
 }
 
-DEVICE void multiply_span(const char* stage, int span, unsigned lane, Sums& sums) {
+// Writes the table in the weight's `unit`, as [piece][code].
+DEVICE void stage_table(const Weight& w, unsigned short* table) {
+  for (unsigned code = threadIdx.x; code < 1u << kBits; code += blockDim.x) {
+    float rest = load(kFloat32, w.data + w.table, code) / w.unit;
+#pragma unroll
+    for (int piece = kTable - 1; piece >= 0; --piece) {
+      const unsigned short rounded = round_to_pair(mma_type(), rest, 0) & 0xffff;
+      table[(piece << kBits) + code] = rounded;
+      rest -= widen(mma_type(), rounded);
+    }
+  }
+  __syncthreads();
+}
+
+// A pair of codes as the tensor cores take it.
+DEVICE unsigned operand(Pair pair, int piece) {
+  if (!kTable) return centred_codes(kBits, pair, mma_type());
+  extern __shared__ uint4 shared[];
+  const unsigned short* table = reinterpret_cast<const unsigned short*>(shared) + (piece << kBits);
+  const unsigned codes = pair.word >> pair.place, mask = (1u << kBits) - 1;
+  return table[codes & mask] | unsigned{table[codes >> 16 & mask]} << 16;
+}
+
+DEVICE void multiply_span(const char* stage, int span, unsigned lane, float unit, Sums& sums) {
   const int steps = span_length(kGroup) / 16, first_step = span * steps;
   const unsigned one = both_halves(mma_type() == kFloat16 ? 0x3c00 : 0x3f80);
   const unsigned ones[4] = {one, one, one, one};
@@ -147,21 +172,24 @@ DEVICE void multiply_span(const char* stage, int span, unsigned lane, Sums& sums
     float dots[kMaxRowTiles][4] = {};
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
-      unsigned codes[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Pair pair = find_pair(kBits, words, 4 * (first_step + step) + i);
-        codes[i] = centred_codes(kBits, pair, mma_type());
+      for (int piece = 0; piece < (kTable ? kTable : 1); ++piece) {
+        unsigned codes[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          codes[i] = operand(find_pair(kBits, words, 4 * (first_step + step) + i), piece);
+        }
+#pragma unroll
+        for (int r = 0; r < kRowTiles; ++r) add_product(dots[r], codes, x[step][r]);
       }
-#pragma unroll
-      for (int r = 0; r < kRowTiles; ++r) add_product(dots[r], codes, x[step][r]);
     }
 
-    const char* factors = stage + code_bytes() + span * span_bytes();
-    const float4 f =
-        load_four(kScaleType, factors + (8 * tile + lane / 4) * 4 * size_of(kScaleType));
-    const float centre = 1 << (kBits - 1);
-    const float scales[2] = {f.x, f.y};
+    const float4 f = read_factors(format(), lane / 4, [&](int level) {
+      return stage + factor_start(level) +
+             (span * kTiles + tile) * tile_factor_bytes(format(), level);
+    });
+    const float centre = kTable ? 0 : 1 << (kBits - 1);
+    const float scales[2] = {kTable ? f.x * unit : f.x, kTable ? f.y * unit : f.y};
     const float offsets[2] = {fmaf(f.x, centre, f.z), fmaf(f.y, centre, f.w)};
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
@@ -200,7 +228,7 @@ DEVICE void multiply(const Fetcher& fetcher, const Weight& w, unsigned warp, cha
       // Spans past K add nothing. The branch is here as a fence: without it the compiler starts on
       // the next span early and runs out of registers. On sm_120, __syncwarp does not stop that.
       if (span > 0 && kRowTiles > 1 && 64 * chunk + span * span_length(kGroup) >= w.k) break;
-      multiply_span(ring + read, span, lane, sums);
+      multiply_span(ring + read, span, lane, w.unit, sums);
     }
     read = read + stage_bytes() == ring_bytes ? 0 : read + stage_bytes();
   }
@@ -208,15 +236,16 @@ DEVICE void multiply(const Fetcher& fetcher, const Weight& w, unsigned warp, cha
 }
 
 // One block's work. Its rows start at `first_row`, and end at `a.rows` if that comes first.
-DEVICE void compute_block(const LinearArguments& a, unsigned first_row) {
+// Blocks with the same codes should be neighbours, so that all but one find them in the L2 cache.
+DEVICE void compute_block(const LinearArguments& a, unsigned first_row, unsigned output_block) {
   extern __shared__ uint4 shared[];
-  char* const rings = reinterpret_cast<char*>(shared);
+  if (kTable) stage_table(a.w, reinterpret_cast<unsigned short*>(shared));
+  char* const rings = reinterpret_cast<char*>(shared) + table_bytes();
   // The shuffle tells the compiler that all lanes agree, and so that the loops cannot diverge.
   const unsigned warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   char* const ring = rings + warp * a.warp_bytes;
 
-  // Blocks with the same codes are neighbours, so that all but one find them in the L2 cache.
-  const unsigned first_tile = blockIdx.x / a.row_blocks * kTiles;
+  const unsigned first_tile = output_block * kTiles;
   Sums sums = {};
   multiply({a, first_tile, first_row, lane}, a.w, warp, ring, sums);
 
@@ -240,12 +269,11 @@ DEVICE void compute_block(const LinearArguments& a, unsigned first_row) {
   for (unsigned i = threadIdx.x; i < rows * width; i += blockDim.x) {
     const unsigned row = i / width, column = i % width, output = 16 * first_tile + column;
     if (output >= a.w.n) continue;
-    const float bias = a.bias ? load(kType, a.bias, output) : 0;
     float sum = 0;
     for (unsigned other = 0; other < blockDim.x / 32; ++other) {
       sum += load(kFloat32, rings + other * a.warp_bytes, row * pitch + column);
     }
-    store(kType, a.out, size_t{first_row + row} * a.w.n + output, sum + bias);
+    store_product(a, kType, first_row + row, output, sum);
   }
 }
 

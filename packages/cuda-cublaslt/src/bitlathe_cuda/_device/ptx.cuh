@@ -4,7 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 
-enum Type { kFloat32, kBfloat16, kFloat16, kInt32 };
+enum Type { kFloat32, kBfloat16, kFloat16, kInt32, kInt8 };
 
 // d += a @ b, where a is 16 x 16 and b is 16 x 8. With g = lane / 4 and t = lane % 4, a lane holds
 //   a[i]   row g + 8 * (i % 2), columns 2t + 8 * (i / 2) and the next

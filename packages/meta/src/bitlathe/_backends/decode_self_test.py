@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,16 +22,21 @@ if TYPE_CHECKING:
 
 _CHUNKS = 1, 1, 4, 12, 20, 32
 """They reach each size of a GPU's kernels, and together cross the edge of a page."""
+_MOST_LOGITS = 4096
+
+_passed: WeakKeyDictionary[Backend, set[tuple[torch.device, DecodeCase]]] = WeakKeyDictionary()
 
 
 def check(backend: Backend, call: decoder.DecodeCall) -> None:
     """Raises AssertionError if the backend is wrong in a case that it takes."""
+    passed = _passed.setdefault(backend, set())
     further = [] if backend.name == "cpu" else _further_cases(call)
     for kinds, case in [*_cases(call.dtype, call.exact), *further]:
-        if call.program.kinds.intersection(kinds.split()):
+        if call.program.kinds.intersection(kinds.split()) and (call.device, case) not in passed:
             answer = backend.select(case.call(call.device))
             if isinstance(answer, Kernel):
                 case.check(answer, call.device)
+                passed.add((call.device, case))
 
 
 def check_sizes(backend: Backend | None, call: decoder.DecodeCall, kernel: Kernel) -> None:
@@ -59,13 +65,14 @@ def _read(call: decoder.DecodeCall, kernel: Kernel, chunks: Iterable[int]) -> li
         for count in program.rotations
     )
     sequence = new_sequence(program.cache, length, call.device)._replace(rotations=rotations)
+    vocabulary = min(program.head.weight.shape[0], _MOST_LOGITS) if program.head else None
     results = []
     for past, end in pairwise([0, *accumulate(chunks)]):
         count = end - past
         part = sequence._replace(
             tokens=count, outputs=count, logits=count * bool(program.head), past=past
         )
-        step = decoder.Step([part], list(range(past, end)), ids[past:end])
+        step = decoder.Step([part], list(range(past, end)), ids[past:end], vocabulary)
         results.append(kernel.run(program.input and x[past:end].to(call.device, call.dtype), step))
     return [torch.cat(parts) for parts in zip(*results, strict=True) if parts[0] is not None]
 
