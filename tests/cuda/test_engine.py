@@ -160,21 +160,29 @@ def test_graphs_are_shared_by_all_sequences_and_end_with_the_model(made):
     assert set(driver.executables) <= before
 
 
-@pytest.mark.parametrize(
-    ("family", "fused"), [("Olmo2", "Olmo2MLP"), ("Olmoe", "OlmoeSparseMoeBlock")]
-)
-def test_a_piece_is_fused_but_for_in_a_callers_own_graph(monkeypatch, made, family, fused):
-    if made:
-        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(
-            torch.cuda, "is_current_stream_capturing", torch.cpu.is_current_stream_capturing
-        )
-    model, twin = pair(family, num_hidden_layers=1, num_experts=4, num_experts_per_tok=2)
+def test_routed_experts_replay_in_a_callers_own_graph():
+    model, twin = pair("Mixtral", num_hidden_layers=1)
     block, x = model.model.layers[0].mlp, torch.randn(1, 2, 64, device=DEVICE)
     with torch.no_grad():
-        assert f"1 fused {fused}" in bitlathe.explain(model).kernel
+        block(x)
         replay, y = capture(x.device, lambda: block(x))
         x.normal_()
         replay()
-        expected = twin.model.layers[0].mlp(x.cpu())
-        assert max(twins.error(it.cpu(), expected) for it in (y, block(x))) < 1e-4
+        assert twins.error(y.cpu(), twin.model.layers[0].mlp(x.cpu())) < 1e-4
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the stand-in counts graphs")
+def test_a_piece_of_another_family_is_fused_but_for_during_a_capture(monkeypatch, made):
+    model, twin = pair("Olmo2", num_hidden_layers=1)
+    block, x = model.model.layers[0].mlp, torch.randn(2, 64)
+    assert "1 fused Olmo2MLP" in bitlathe.explain(model).kernel
+    with torch.no_grad():
+        block(x)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: made.driver.capturing)
+    for is_capturing in (False, True):
+        monkeypatch.setattr(made.driver, "capturing", is_capturing)
+        made.driver.replays.clear()
+        with torch.no_grad():
+            assert twins.error(block(x), twin.model.layers[0].mlp(x)) < 1e-4
+        assert len(made.driver.replays) == (not is_capturing)

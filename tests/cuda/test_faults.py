@@ -197,7 +197,8 @@ def faulty_program():
 def test_a_fault_is_caught(machine, faulty_program, monkeypatch, name):
     *_, case, report = FAULTS[name]
     made = machine(program=faulty_program)
-    made.driver.backwards = name == "expert's end"  # or the next expert would mend its rows
+    # Or the next expert would mend its rows, and the first warp would have written the table.
+    made.driver.backwards = name in ("expert's end", "table race")
     monkeypatch.setenv("FAULT", "none")
     faulty_program.close()  # the next launch starts it in the new environment
     made.check(case)
@@ -219,7 +220,7 @@ def test_verify_fails_for_a_fault_in_attention(tmp_path, faulty_program):
     [("fade", "failed its self-test.*decoder is wrong"), ("many rows", "at once than in chunks")],
 )
 def test_a_faulty_decoder_steps_aside(machine, faulty_program, monkeypatch, name, reason):
-    """Neither fault shows in a trial step of two tokens."""
+    """Neither fault shows in a trial step of a few tokens."""
     monkeypatch.setenv("FAULT", name)
     faulty_program.close()
     monkeypatch.setattr(registry, "_registry", None)

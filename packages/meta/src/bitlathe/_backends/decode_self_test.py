@@ -42,7 +42,7 @@ def check(backend: Backend, call: decoder.DecodeCall) -> None:
 def check_sizes(backend: Backend | None, call: decoder.DecodeCall, kernel: Kernel) -> None:
     """Raises AssertionError unless this very program gives the same bits at once and in chunks.
 
-    A model's trial step has two tokens. This carries its verdict over to steps of other sizes.
+    A model's trial step has a few tokens. This carries its verdict over to steps of other sizes.
     """
     if backend is None or backend.name == "cpu" or "decode" not in backend.batch_invariant:
         return
@@ -104,11 +104,11 @@ def _further_cases(call: decoder.DecodeCall) -> list[tuple[str, DecodeCase]]:
     from bitlathe_core.testing import _decoder_cases as cases
 
     common = call.dtype, call.exact
-    extra: cached.Extra = "int8" if call.program.cache.dtype == torch.int8 else "padded"
+    extra: cached.Extra = "int8" if call.program.cache.dtype == torch.int8 else "plain"
     drafts = (2, 4, 3), (3, 2, 1), (0, 9, 2)
     return [
         ("Experts", cases.ExpertsCase(*common, 9, 4, 2, "silu", "clamped")),
-        ("Attention", cached.AttentionCase(*common, (5, 1), 128, ((1100, 1), (7, 2)), None, extra)),
-        ("Attention", cached.AttentionCase(*common, (2, 2), 40, ((190, 3),), 70, "sinks")),
+        ("Attention", cached.AttentionCase(*common, (5, 1), 128, ((1400, 1), (7, 2)), None, extra)),
+        ("Attention", cached.AttentionCase(*common, (2, 2), 40, ((190, 3),), 70, "padded")),
         ("Convolve DeltaRule", cached.RecurrentCase(*common, (1, 2, 16, 40), 4, drafts)),
     ]

@@ -102,7 +102,11 @@ class Plan:
                     return
         finally:
             _is_in_trial.reset(token)
-        raise Declined(f"a trial step differs from its own forward by {error:.0%}")
+        reason, backend = (
+            f"a trial step differs from its own forward by {error:.0%}",
+            self.decision.backend,
+        )
+        raise Declined(reason) if backend == "cpu" else _distrust(backend, reason)
 
 
 def _distrust(backend: str, reason: str) -> Declined:

@@ -60,7 +60,7 @@ def _generation(device: torch.device, shrink: int) -> Figures:
         requests = [Request(prompt, tokens, Sampling(0)) for prompt in ids.tolist()]
         options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
         ids, mask = ids.to(device), torch.ones_like(ids, device=device)
-        runs = {
+        runs: dict[str, Callable[[], object]] = {
             "ours": partial(engine.answer, scheduler, requests),
             "bfloat16": lambda: floats.generate(ids, attention_mask=mask, **options).cpu(),
         }
