@@ -198,7 +198,7 @@ def main() -> None:
     # The client discourages /v1/completions, the only route that takes tokens.
     warnings.filterwarnings("ignore", "deprecated", DeprecationWarning)
     with ExitStack() as stack:
-        serve = [*BITLATHE, "serve", model, "--device=cpu"]
+        serve = [*BITLATHE, "serve", model, "--device=cpu", "--draft=none"]
         ours = stack.enter_context(started([*serve, f"--parallel={args.clients}"]))
         if args.memory:
             memory(ours, args.clients, args.memory)
