@@ -190,13 +190,14 @@ class _RemoteFile(OpenFile):
         memoryview(buffer)[:] = self._held[start - self._start :][:count]
 
     def _get(self, start: int, end: int) -> bytearray:
-        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+        headers = utils.build_hf_headers()  # type: ignore[attr-defined, unused-ignore]
+        headers["Range"] = f"bytes={start}-{end - 1}"
         data, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
-            with utils.get_session().stream(
+            with hub.get_session().stream(
                 "GET", self._url, headers=headers, timeout=timeout, follow_redirects=True
             ) as response:
-                utils.hf_raise_for_status(response)
+                hub.hf_raise_for_status(response)
                 at = start if response.status_code == 206 else 0  # a mirror may send it all
                 for part in response.iter_bytes():
                     data += part[max(0, start - at) : end - at]

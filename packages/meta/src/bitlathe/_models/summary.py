@@ -73,7 +73,7 @@ def summarize(found: Found, device: torch.device, bits: int | None) -> Summary:
     for tensor in tensors.left.values() if tensors and checkpoint.is_float else ():
         stored[_DTYPE_NAMES.get(tensor.dtype, tensor.dtype)] += math.prod(tensor.shape)
     model = empty_model(checkpoint, tensors)
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else None
     family = family_of_type(text.model_type) if text else None
     bits = bits or default_bits(checkpoint, type(model))
@@ -86,7 +86,7 @@ def summarize(found: Found, device: torch.device, bits: int | None) -> Summary:
     generates = bool(text and model.can_generate())
     return Summary(
         type(model).__name__,
-        family and family.name,
+        family.name if family else None,
         parameters,
         checkpoint.format,
         checkpoint.files[0],

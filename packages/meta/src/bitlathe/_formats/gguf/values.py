@@ -62,7 +62,7 @@ def _stream(codes: Tensor, bits: int) -> Tensor:
     """As `pack_codes`, in half the time: it closes the gaps between the eight codes in a word."""
     if bits in (1, 2, 4, 8):
         return codes if bits == 8 else pack_codes(codes, bits)
-    words = codes.contiguous().numpy().view(np.uint64)
+    words: np.ndarray = codes.contiguous().numpy().view(np.uint64)
     for lane in (8, 16, 32):
         upper = words & np.uint64(sum(2**lane - 1 << at for at in range(lane, 64, 2 * lane)))
         words = words ^ upper | upper >> np.uint64(lane - bits * lane // 8)
