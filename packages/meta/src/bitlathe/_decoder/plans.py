@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe._engine.context import context_of
-from bitlathe._engine.plan import CHUNK, Plan, Plans
+from bitlathe._engine.plan import CHUNK, TRIAL_POSITIONS, Plan, Plans
 from bitlathe._engine.pool import Pool
 from bitlathe._engine.state import PagedState
 from bitlathe._families import blocks
@@ -31,8 +31,8 @@ class PiecePlan(Plan):
         super().__init__(builder, ops.Program(tuple(builder.operations), x, out))
         self.check_is_quantized()
 
-        def both_ways(generator: torch.Generator, places: list[int]) -> tuple[Tensor, Tensor]:
-            x = _noise(self, len(places), self.width, generator)
+        def both_ways(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+            x = _noise(self, self.width, generator)
             return self.apply(x), float_class(type(module)).forward(module, x)
 
         self.compare(both_ways)
@@ -109,12 +109,11 @@ class BackbonePlan(Plan):
             state.advance(tokens, drafted)
         return torch.cat(results) if results[1:] else results[0]
 
-    def _both_ways(
-        self, model: Any, generator: torch.Generator, places: list[int]
-    ) -> tuple[Tensor, Tensor]:
+    def _both_ways(self, model: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        places = [*TRIAL_POSITIONS]
         positions, embeddings = torch.tensor([places], device=self.device), {}
         for index, (argument, _, columns) in enumerate(self.description.embeddings):
-            x = _noise(self, len(places), columns.width, generator)
+            x = _noise(self, columns.width, generator)
             embeddings[argument] = (
                 x.unflatten(2, (model.config.num_hidden_layers, -1)) if index else x
             )
@@ -129,8 +128,10 @@ class BackbonePlan(Plan):
         return self.step(x, self.new_states(1), places, [None], len(places)), theirs[0]
 
 
-def _noise(plan: Plan, tokens: int, width: int, generator: torch.Generator) -> Tensor:
-    return (0.05 * torch.randn(1, tokens, width, generator=generator)).to(plan.device, plan.dtype)
+def _noise(plan: Plan, width: int, generator: torch.Generator) -> Tensor:
+    return (0.05 * torch.randn(1, len(TRIAL_POSITIONS), width, generator=generator)).to(
+        plan.device, plan.dtype
+    )
 
 
 def _chunks(count: int, tokens: int, drafted: int) -> Iterator[list[tuple[int, int, int]]]:

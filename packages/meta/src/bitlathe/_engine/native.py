@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe._backends.registry import registry
-from bitlathe._engine.plan import CHUNK, Plan
+from bitlathe._engine.plan import CHUNK, TRIAL_POSITIONS, Plan
 from bitlathe._engine.pool import Pool
 from bitlathe._engine.runner import Output, Span, fetch
 from bitlathe._engine.state import PagedState, bytes_for
@@ -45,11 +45,9 @@ class ModelPlan(Plan):
         self.is_independent = bool(backend and "decode" in backend.batch_invariant)
         """Whether a token's logits are the same bits whatever shares its step."""
 
-    def _both_ways(
-        self, model: nn.Module, generator: torch.Generator, places: list[int]
-    ) -> tuple[Tensor, Tensor]:
+    def _both_ways(self, model: nn.Module, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         # The last tokens of a vocabulary stand for images, which some models treat apart.
-        count = len(places)
+        places, count = [*TRIAL_POSITIONS], len(TRIAL_POSITIONS)
         ids = torch.randint((self.program.embeddings or 2) // 2, (1, count), generator=generator)
         positions = torch.tensor([places], device=self.device)
         theirs = model(

@@ -8,8 +8,10 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -28,14 +30,14 @@ from bitlathe_core.errors import FallbackWarning, NoBackendError
 SWITCH = "BITLATHE_DECODER"
 CHUNK = 512
 """The most tokens of a prompt in one call, which bounds the memory that a long one takes."""
-_TRIAL_POSITIONS = 0, 1, 2, 7, 8, 9
+TRIAL_POSITIONS = 0, 1, 2, 7, 8, 9
 _MOST_DRIFT = 0.25
 _KERNELS_LOG = "transformers.integrations.hub_kernels"
 """It warns that a model's own forward is slow, which does not matter in a trial."""
 
 T = TypeVar("T")
-BothWays = Callable[[torch.Generator, list[int]], tuple[Tensor, Tensor]]
-"""Runs random tokens at the given positions: as a program, and in the model's own forward."""
+BothWays = Callable[[torch.Generator], tuple[Tensor, Tensor]]
+"""Runs random tokens at TRIAL_POSITIONS: as a program, and in the model's own forward."""
 
 _is_in_trial = ContextVar("is_in_trial", default=False)
 _planning = threading.RLock()
@@ -46,9 +48,8 @@ class Plan:
 
     def __init__(self, builder: Builder, program: ops.Program) -> None:
         self.program, self.device, self.dtype = program, builder.device, builder.dtype
-        self.decision = decide(
-            call := ops.DecodeCall(self.device, self.dtype, builder.exact, program)
-        )
+        self._call = ops.DecodeCall(self.device, self.dtype, builder.exact, program)
+        self.decision = decide(self._call)
         if self.decision.kernel.fallback:
             declined = self.decision.declined.items()
             for name, reason in declined:
@@ -62,11 +63,8 @@ class Plan:
             raise Declined(f"its linear layers run on {min(others)}, which has no decoder")
         self.run: Callable[[Tensor | None, ops.Step], ops.Result] = self.decision.kernel.run
         entry = registry().entries[self.decision.backend]
-        if refusal := entry.tried(
-            functools.partial(
-                decode_self_test.check_sizes, entry.backend, call, self.decision.kernel
-            )
-        ):
+        subjects = entry.backend, self._call, self.decision.kernel
+        if refusal := entry.tried(functools.partial(decode_self_test.check_sizes, *subjects)):
             raise _distrust(entry.name, refusal.reason)
 
     def check_is_quantized(self) -> None:
@@ -82,31 +80,40 @@ class Plan:
     def compare(self, both_ways: BothWays) -> None:
         """Catches a release of transformers whose classes have changed what they compute.
 
-        In a deep model, two right computations drift apart as their roundings differ. Moving the
-        tokens on changes only some of those roundings, and so shows the scale of that drift.
+        In a deep model, two right computations drift apart as their roundings differ, and pick
+        other experts. The program's own drift, with and without `exact`, shows how far that goes.
         """
 
-        def run(seed: int, start: int) -> tuple[Tensor, Tensor]:
-            positions = [start + offset for offset in _TRIAL_POSITIONS]
-            return both_ways(torch.Generator().manual_seed(seed), positions)
+        def run(seed: int) -> tuple[Tensor, Tensor]:
+            return both_ways(torch.Generator().manual_seed(seed))
 
+        is_float32 = self.dtype == torch.float32
         logging.getLogger(_KERNELS_LOG).addFilter(_is_no_trial)
         token = _is_in_trial.set(True)
         try:
-            for seed in range(3):  # rounding may pick another expert
-                ours, theirs = run(seed, 0)
+            for seed in range(3):
+                ours, theirs = run(seed)
                 error = _typical_error(ours, theirs)
-                if error <= (0.02 if self.dtype == torch.float32 else 0.1):
+                if error <= (0.02 if is_float32 else 0.1):
                     return
-                if error <= min(5 * _typical_error(run(seed, 3)[0], ours), _MOST_DRIFT):
-                    return
+                if error <= _MOST_DRIFT and not (is_float32 and self._call.exact):
+                    with self._rounding_otherwise():
+                        if error <= 4 * _typical_error(run(seed)[0], ours):
+                            return
         finally:
             _is_in_trial.reset(token)
-        reason, backend = (
-            f"a trial step differs from its own forward by {error:.0%}",
-            self.decision.backend,
-        )
+        backend = self.decision.backend
+        reason = f"a trial step differs from its own forward by {error:.0%}"
         raise Declined(reason) if backend == "cpu" else _distrust(backend, reason)
+
+    @contextmanager
+    def _rounding_otherwise(self) -> Iterator[None]:
+        usual, other = self.run, decide(replace(self._call, exact=not self._call.exact))
+        self.run = other.kernel.run if other.backend == self.decision.backend else usual
+        try:
+            yield
+        finally:
+            self.run = usual
 
 
 def _distrust(backend: str, reason: str) -> Declined:
