@@ -30,10 +30,13 @@ def in_llama_cpp(path):
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_every_tokens_logits_agree_past_the_window(name, tmp_path):
-    model = float_model(name, **{"sliding_window": 24} if name.startswith(("gemma", "gpt")) else {})
+    changes = {"max_position_embeddings": 256} | FAMILIES[name]
+    model = float_model(
+        name, **changes | ({"sliding_window": 24} if changes.get("sliding_window") else {})
+    )
     # llama.cpp's float32 copy would leave this layer quantized, and so round its inputs.
     skip = ["*.per_layer_model_projection"] * (name == "gemma4_text")
-    bitlathe.quantize(model, group_size=32, skip=skip)
+    bitlathe.quantize(model, group_size=32, head_bits=5, skip=skip)
     bitlathe.save(model, tmp_path / "m.gguf", format="gguf", tokenizer=byte_level_tokenizer())
 
     model = bitlathe.load(tmp_path / "m.gguf", exact=True)
