@@ -176,8 +176,6 @@ def test_a_piece_of_another_family_is_fused_but_for_during_a_capture(monkeypatch
     model, twin = pair("Olmo2", num_hidden_layers=1)
     block, x = model.model.layers[0].mlp, torch.randn(2, 64)
     assert "1 fused Olmo2MLP" in bitlathe.explain(model).kernel
-    with torch.no_grad():
-        block(x)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: made.driver.capturing)
     for is_capturing in (False, True):

@@ -10,6 +10,7 @@ from cuda.stand_in.graphs import Graphs
 from packaging.version import Version
 
 from bitlathe._backends.registry import registry
+from bitlathe._families import guard
 from bitlathe_core.testing import Conformance
 from bitlathe_cuda import _libraries
 from bitlathe_cuda._backend import CudaBackend
@@ -54,6 +55,7 @@ class Machine:
         entries["cuda"].backend, self.backend.devices = self.backend, ("cpu",)
         del entries["cpu"]  # it could not take a GPU's tensors
         self.graphs = Graphs(monkeypatch, self)
+        monkeypatch.setattr(guard, "_BY_VALUE", (*guard._BY_VALUE, torch.Tensor.data_ptr))  # ours
 
     def check(self, case):
         """Runs a case of the conformance suite, which may not be refused."""
