@@ -85,17 +85,24 @@ UNCHECKED inline void mma_m16n8k16(Format format, float* const (&d)[4], const un
   const auto lanes = simt::exchange(mine, 0xffffffff);
   if (lanes.mask != 0xffffffff) simt::fail("mma needs a whole warp");
 
+  // Lane 4 * groupID + t has four of the 16 terms: of two rows of a, and of one column of b.
   const unsigned lane = simt::self().lane;
-  for (int i = 0; i < 4; ++i) {
-    const unsigned row = (lane >> 2) + (i >= 2 ? 8 : 0), col = lane % 4 * 2 + (i & 1);
-    double sum = c[i];
-    for (unsigned k = 0; k < 16; ++k) {
-      const std::byte* with_a = lanes.slots + (row % 8 * 4 + k % 8 / 2) * simt::kMaxExchangeBytes;
-      const std::byte* with_b = lanes.slots + (col * 4 + k % 8 / 2) * simt::kMaxExchangeBytes;
-      sum +=
-          double{reinterpret_cast<const Fragments*>(with_a)->a[k / 8 * 4 + row / 8 * 2 + k % 2]} *
-          reinterpret_cast<const Fragments*>(with_b)->b[k / 8 * 2 + k % 2];
+  double sums[4] = {c[0], c[1], c[2], c[3]};
+  for (unsigned t = 0; t < 4; ++t) {
+    const std::byte* slots = lanes.slots + t * simt::kMaxExchangeBytes;
+    constexpr std::size_t kGroupBytes = 4 * simt::kMaxExchangeBytes;
+    const float* rows = reinterpret_cast<const Fragments*>(slots + (lane >> 2) * kGroupBytes)->a;
+#pragma GCC unroll 4
+    for (unsigned i = 0; i < 4; ++i) {
+      const unsigned col = lane % 4 * 2 + (i & 1);
+      const float* row = rows + (i >= 2 ? 2 : 0);
+      const float* column = reinterpret_cast<const Fragments*>(slots + col * kGroupBytes)->b;
+      sums[i] += double{row[0]} * column[0] + double{row[1]} * column[1] +
+                 double{row[4]} * column[2] + double{row[5]} * column[3];
     }
+  }
+  for (int i = 0; i < 4; ++i) {
+    const double sum = sums[i];
     // The manual leaves the rounding open. Towards zero is the worse case.
     const float nearest = static_cast<float>(sum);
     *d[i] = __builtin_fabs(nearest) > __builtin_fabs(sum) ? std::nextafter(nearest, 0.f) : nearest;

@@ -75,10 +75,9 @@ def _multiply(rec: Recording, count: int, products: Sequence[Product]) -> None:
     starts = [0, *accumulate(across * -(-it.out.width // blocks.outputs) for it in products)]
     unused = PROJECTIONS_PER_LAUNCH - len(parts)
     fields = [field for part in parts for field in part] + [0] * (len(parts[0]) * unused)
+    fields += starts[:-1] + starts[-1:] * unused  # no block reaches an unused part
     grid = starts[-1], blocks.threads, blocks.shared_bytes
-    rec.launch(
-        blocks.variant, grid, rec.step + 8 * count, *fields, *starts[:-1], *starts[-1:] * unused
-    )
+    rec.launch(blocks.variant, grid, rec.step + 8 * count, *fields)
 
 
 def project(rec: Recording, matrix: Matrix, op: ops.Project) -> None:

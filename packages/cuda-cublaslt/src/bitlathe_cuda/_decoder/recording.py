@@ -112,13 +112,15 @@ class Recording:
         *,
         rows: int = 0,
         perm: int = 0,
-        dtypes: tuple[torch.dtype, torch.dtype] = (torch.float32, torch.float32),
+        source_dtype: torch.dtype = torch.float32,
+        target_dtype: torch.dtype = torch.float32,
     ) -> None:
         """`count` is the word of the table that counts the rows, and `rows` one that lists them."""
         grid = self._blocks(self.rows * -(-target.width // THREADS)), THREADS, 0
         lists = self.step + 8 * count, rows and self.step + 8 * rows, perm
         matrices = source.address, target.address, source.pitch, target.pitch, target.width
-        self.launch(Variant("copy_rows"), grid, *lists, *matrices, *(TYPES[it] for it in dtypes))
+        types = TYPES[source_dtype], TYPES[target_dtype]
+        self.launch(Variant("copy_rows"), grid, *lists, *matrices, *types)
 
     def _blocks(self, units: int) -> int:
         return max(1, min(units, _BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors))

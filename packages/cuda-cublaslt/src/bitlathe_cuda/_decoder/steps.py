@@ -46,35 +46,29 @@ class Decoder:
     def run(self, x: Tensor | None, step: ops.Step) -> ops.Result:
         call, program, stream = self._call, self._call.program, self._gpu.stream()
         call.check(x, step)
-        result, written = call.new_result(step), table.write(step, self._weights)
-        rows, scratch = len(step.positions), self._scratch(stream)
-        with scratch.lock:
-            graph, words, matrix, _ = self._replay(stream, rows, len(written.words))
+        if x is not None:
+            check_memory("cuda", x, x.nbytes, call.device)
+        (output, logits), written = call.new_result(step), table.write(step, self._weights)
+        given = torch.frombuffer(written.words, dtype=torch.int64)
+        with self._scratch(stream).lock:
+            graph, words, matrix, _ = self._replay(stream, len(step.positions), len(given))
             # From memory that is not pinned, the driver has read the words when this returns.
-            words[: len(written.words)].copy_(
-                torch.frombuffer(written.words, dtype=torch.int64), non_blocking=True
-            )
+            words[: len(given)].copy_(given, non_blocking=True)
             if x is not None and program.input:
-                check_memory("cuda", x, x.nbytes, call.device)
-                rec, dtypes = self._recording(stream, words, rows), (call.dtype, torch.float32)
-                rec.copy(table.ROWS, Matrix.of(x), matrix.part(program.input), dtypes=dtypes)
+                rec, target = self._recording(stream, words, len(x)), matrix.part(program.input)
+                rec.copy(table.ROWS, Matrix.of(x), target, source_dtype=call.dtype)
                 self._queue(rec, stream)
             graph.launch(stream)
-
-            output, logits = result
             if len(output):
-                rec, dtypes = (
-                    self._recording(stream, words, len(output)),
-                    (torch.float32, call.dtype),
-                )
+                rec = self._recording(stream, words, len(output))
                 ends = matrix.part(program.output), Matrix.of(output)
-                rec.copy(table.OUTPUTS, *ends, rows=written.outputs, dtypes=dtypes)
+                rec.copy(table.OUTPUTS, *ends, rows=written.outputs, target_dtype=call.dtype)
                 self._queue(rec, stream)
             if program.head and logits is not None and len(logits):
                 rec = self._recording(stream, words, len(logits))
                 products.head(rec, matrix, program.head, written.logits, Matrix.of(logits))
                 self._queue(rec, stream)
-        return result
+        return ops.Result(output, logits)
 
     def _scratch(self, stream: int) -> Scratch:
         if stream not in self._scratches:

@@ -1,7 +1,7 @@
 """The self-test of `decode`: a small conformance case for each kind of operation in a program.
 
 It runs when a backend is first chosen for such a program, and costs nothing at the start. The CPU's
-decoder gets only that. Any other has run on no machine of ours, and is held to more.
+decoder gets only that. Any other may never have met this hardware, and is held to more.
 """
 
 from __future__ import annotations
@@ -46,9 +46,8 @@ def check_sizes(backend: Backend | None, call: decoder.DecodeCall, kernel: Kerne
     """
     if backend is None or backend.name == "cpu" or "decode" not in backend.batch_invariant:
         return
-    for whole, parts in zip(
-        *(_read(call, kernel, it) for it in ([sum(_CHUNKS)], _CHUNKS)), strict=True
-    ):
+    at_once, in_chunks = _read(call, kernel, [sum(_CHUNKS)]), _read(call, kernel, _CHUNKS)
+    for whole, parts in zip(at_once, in_chunks, strict=True):
         if not torch.equal(whole.nan_to_num(), parts.nan_to_num()):
             raise AssertionError(f"{sum(_CHUNKS)} tokens give other results at once than in chunks")
 
