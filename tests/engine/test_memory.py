@@ -39,6 +39,18 @@ def test_answers_that_outgrow_the_cache_together_take_turns(family):
         alone.assert_same_bits(sequence)
 
 
+@pytest.mark.parametrize("family", ["Qwen3_5", "Lfm2"])
+def test_the_smallest_cache_has_room_to_go_on_from_a_draft(family):
+    model = twins(family)[0]
+    size = Scheduler(model).models.runner.bytes_for(128)
+    scheduler, alone = Scheduler(model, cache_size=size), Alone(model)
+    truth = alone(text(9), 8).tokens
+    first = ask(scheduler, text(9), 8, drafter=lambda at: truth[at:])
+    later = ask(scheduler, text(9) + truth + [5])
+    assert (first.accepted_tokens, later.cached_tokens) == (6, 16)
+    alone.assert_same_bits(later)
+
+
 def test_kept_prefixes_give_way_when_the_machine_is_short(monkeypatch):
     scheduler = Scheduler(twins("Llama")[0], cache_size=1 << 30)
     monkeypatch.setattr("bitlathe._engine.pool.free_bytes", lambda device: 0)

@@ -12,6 +12,8 @@ from typing_extensions import Self
 from bitlathe._engine.pool import Lease
 from bitlathe._engine.sampling import Floats
 
+MOST_DRAFTED = 15
+
 
 class State(Protocol):
     """What a model remembers of a sequence's first `length` tokens."""
