@@ -104,6 +104,43 @@ def test_a_changed_model_is_not_answered_from_the_cache():
     assert before != engine.generate([prompt], max_new_tokens=8)[0].text == greedy(model, prompt, 8)
 
 
+def test_a_stream_follows_a_weight_that_is_replaced_between_its_pieces():
+    model = quantized()
+    stream = bitlathe.Engine(model, TOKENIZER, draft="none").generate(
+        "a", max_new_tokens=12, stream=True
+    )
+    start, norm = next(stream).text, model.model.layers[0].input_layernorm
+    norm.weight.data = -norm.weight.data
+    assert "".join(it.text for it in stream) == greedy(model, list(f"a{start}".encode()), 11)
+
+
+def test_a_draft_whose_memory_has_moved_is_planned_again(floats):
+    draft = quantized()
+    engine = bitlathe.Engine(quantized(), TOKENIZER, draft=draft)
+    cached = [engine.generate("abc", max_new_tokens=4)[0].cached_tokens for _ in range(2)]
+    draft.share_memory()
+    answer = engine.generate("abc", max_new_tokens=20)[0]
+    assert (cached, answer.cached_tokens) == ([0, 2], 0)
+    assert answer.text == greedy(floats, list(b"abc"), 20)
+
+
+def test_an_interrupt_that_loses_a_last_token_ends_its_stream(monkeypatch):
+    from bitlathe._engine import sequence
+
+    def interrupted(*token):
+        raise KeyboardInterrupt
+
+    engine = bitlathe.Engine(quantized(), TOKENIZER)
+    stream = engine.generate("a", max_new_tokens=2, stream=True)
+    next(stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(sequence, "Token", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate("b")
+    with pytest.raises(InterruptedError):
+        next(stream)
+
+
 def test_it_works_after_an_interrupt():
     model, calls = quantized(), []
 
@@ -143,6 +180,11 @@ def test_reasoning_and_a_tool_loop(tmp_path):
     [
         (lambda it: it.generate([1, 2]), TypeError, "got int among them"),
         (lambda it: it.generate(None), TypeError, "prompts must be"),
+        (lambda it: it.generate(TOKENIZER(["a"])), TypeError, "got BatchEncoding among them"),
+        (lambda it: it.generate(HI[0]), TypeError, "got dict among them"),
+        (lambda it: it.generate("a", top_p="1"), TypeError, "top_p must be a number"),
+        (lambda it: it.generate("a", stop=5), TypeError, "take strings"),
+        (lambda _: bitlathe.Engine(quantized(), TOKENIZER, draft=False), ValueError, "a model"),
         (lambda it: it.generate([[999]]), ValueError, "has token 999"),
         (lambda it: it.generate(["a", "a" * 600]), ValueError, "fewer than 512"),
         (lambda it: it.generate(["a", "b"], stream=True), ValueError, "takes one prompt"),

@@ -6,6 +6,8 @@ import inspect
 import operator
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from bitlathe._base.extras import require_transformers
@@ -106,9 +108,8 @@ class Engine:
 
         asked = _options("generate", options)
         plans = []
-        for prompt in (
-            prompts if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-        ):
+        is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+        for prompt in prompts if is_many else [prompts]:
             if isinstance(prompt, str):
                 plans.append(self._planner.text(prompt, asked))
             elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
@@ -169,7 +170,15 @@ class Engine:
 
     def _stream(self, plan: Plan) -> Stream:
         generation = self._engine.prepare(plan)
-        return Stream(generation.answer, self._run([generation]))
+        return Stream(generation.answer, self._watched(self._run([generation])))
+
+    def _watched(self, pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
+        """Between two pieces, their reader may move or replace the weights that a step reads."""
+        with closing(pieces):
+            for piece in pieces:
+                yield piece
+                with self._lock:
+                    self._engine.scheduler.refresh(quickly=True)
 
     def _run(self, generations: list[Generation]) -> Generator[Piece, None, None]:
         """Whichever thread lacks tokens takes the next step, for all."""
@@ -196,8 +205,8 @@ class Engine:
             self._engine.scheduler.step()
         except BaseException:  # such as Ctrl-C, which may leave the cache half written
             for generation in list(self._in_flight):
-                if not generation.sequence.is_over:
-                    generation.sequence.fail(InterruptedError("the engine's step was interrupted"))
+                # Also one that has finished, since its last token may not have been delivered.
+                generation.sequence.fail(InterruptedError("the engine's step was interrupted"))
             self._engine = self._new_engine()
             raise
 
@@ -228,7 +237,8 @@ def _known_options(
 
     for name, count in {"max_new_tokens": max_new_tokens, "top_k": top_k, "seed": seed}.items():
         _check_count(name, count or 0, 0)
-    stop = [stop] if isinstance(stop, str) else list(stop or ())
+    stop = () if stop is None else stop
+    stop = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) for text in (*stop, prediction)):
         raise TypeError("stop and prediction take strings")
     formats = [Format.of_schema(json_schema), Format("regex", regex), Format("grammar", grammar)]
@@ -237,6 +247,9 @@ def _known_options(
         raise ValueError("give only one of json_schema, regex and grammar")
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     sampling |= {"repetition_penalty": repetition_penalty, "seed": seed}
+    for name, number in sampling.items():
+        if not isinstance(number, Real | None):
+            raise TypeError(f"{name} must be a number, got {_kind(number)}")
     format = formats[0] if formats else None
     return Options(max_new_tokens, sampling, stop, format=format, prediction=prediction)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
+from torch import nn
+
 from bitlathe._backends.choice import binding
 from bitlathe._base.memory import free_bytes
 from bitlathe._engine.changes import Fingerprint
@@ -31,6 +33,7 @@ class Models:
     speculator: Speculator | None
     needs_hidden: bool
     """Whether a drafter reads the hidden states of every token."""
+    _drafter: Drafter | None
 
     def __init__(
         self,
@@ -44,10 +47,10 @@ class Models:
         if context is not None and not 2 <= context <= (longest or context):
             raise ValueError(f"context must be from 2 to this model's {longest}, got {context}")
         if cache_bits not in (8, 16):
-            raise ValueError(f"cache_bits must be 8 or 16, got {cache_bits}")
+            raise ValueError(f"cache_bits must be 8 or 16, got {cache_bits!r}")
         if cache_size is not None and cache_size < 1:
             raise ValueError(f"cache_size must be 1 byte or more, got {cache_size}")
-        if isinstance(draft, str) and draft != "none":
+        if not (isinstance(draft, nn.Module) or draft in (None, "none")):
             raise ValueError(f'draft must be a model, "none" or None, got {draft!r}')
         self.model, self._draft, self._cache_bits = model, draft, cache_bits
         self.context = context or longest or DEFAULT_CONTEXT
@@ -59,9 +62,13 @@ class Models:
     def has_changed(self) -> bool:
         """The first call only looks, so that those who never ask pay nothing."""
         before, self._fingerprint = self._fingerprint, Fingerprint(self.model)
+        return self.is_outdated() or bool(before and before.facts != self._fingerprint.facts)
+
+    def is_outdated(self) -> bool:
+        """Whether a program no longer describes its model, and so may point to freed memory."""
         if self._plan() != self._loaded or self._binding != binding():
             return True
-        return before is not None and before.facts != self._fingerprint.facts
+        return self._drafter is not None and not self._drafter.guard.holds()
 
     def load(self) -> None:
         plan, device = self._plan(), self.model.device
@@ -91,7 +98,7 @@ class Models:
         self.runner, self.speculator, self.pool = runner, speculator, pool
         self.budget: int = pool.budget or 0
         self.needs_hidden = bool(drafter and drafter.needs_hidden)
-        self._loaded, self._binding = plan, binding()
+        self._loaded, self._drafter, self._binding = plan, drafter, binding()
 
     def _plan(self) -> ModelPlan | str:
         try:

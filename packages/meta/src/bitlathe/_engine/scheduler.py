@@ -86,9 +86,9 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(Job(sequence))
 
-    def refresh(self) -> None:
-        """Follows whatever has been done to the models since the last call."""
-        if self.models.has_changed():
+    def refresh(self, *, quickly: bool = False) -> None:
+        """Follows what has been done to the models. `quickly` overlooks writes to their weights."""
+        if self.models.is_outdated() if quickly else self.models.has_changed():
             for job in reversed(self._running[:]):
                 self._requeue(job)
             self._prefixes = Prefixes()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,9 +33,10 @@ Answers = dict[Job, tuple[int, float]]
 class Drafter(ABC):
     needs_hidden = True
 
-    def __init__(self, runner: NativeRunner, target: NativeRunner) -> None:
-        self.runner, self.pool = runner, runner.pool
-        head = runner.plan.program.head
+    def __init__(self, plan: Plan, step: Description, target: NativeRunner, guard: Guard) -> None:
+        self.pool, self.guard = Pool(plan.device), guard
+        self.runner = NativeRunner(plan, step, self.pool)
+        head = plan.program.head
         assert head
         self._vocabulary = min(head.weight.shape[0], target.vocabulary or 0)
 
@@ -74,8 +75,8 @@ def _likeliest(logits: Floats) -> tuple[int, float]:
 class SmallModel(Drafter):
     needs_hidden = False
 
-    def __init__(self, runner: NativeRunner, target: NativeRunner) -> None:
-        super().__init__(runner, target)
+    def __init__(self, plan: Plan, step: Description, target: NativeRunner, guard: Guard) -> None:
+        super().__init__(plan, step, target, guard)
         self._prefixes = Prefixes()
         self._states: dict[Job, PagedState] = {}
         self._drafted: dict[Job, tuple[int, list[int], PagedState | None]] = {}
@@ -146,8 +147,8 @@ class OwnLayer(Drafter):
     That cache starts where the target's reading did, so a reused prefix only costs it some context.
     """
 
-    def __init__(self, runner: NativeRunner, target: NativeRunner) -> None:
-        super().__init__(runner, target)
+    def __init__(self, plan: Plan, step: Description, target: NativeRunner, guard: Guard) -> None:
+        super().__init__(plan, step, target, guard)
         self._states: dict[Job, PagedState] = {}
         self._settled: dict[Job, int] = {}
         self._unread: dict[Job, tuple[list[int], list[Tensor]]] = {}
@@ -196,8 +197,8 @@ class OwnLayer(Drafter):
 class Assistant(Drafter):
     """Reads the target's own cache, always from the position of the last token."""
 
-    def __init__(self, runner: NativeRunner, target: NativeRunner) -> None:
-        super().__init__(runner, target)
+    def __init__(self, plan: Plan, step: Description, target: NativeRunner, guard: Guard) -> None:
+        super().__init__(plan, step, target, guard)
         self._first: dict[Job, Tensor] = {}
         self._outputs: dict[Job, Tensor] = {}
 
@@ -231,32 +232,26 @@ class Assistant(Drafter):
 
 def drafter_for(model: nn.Module, target: NativeRunner, draft: nn.Module | None) -> Drafter | None:
     """For the given model, or else the target's own drafter if it has one."""
-    device = target.plan.device
-
-    def made_for_target(guard: Guard, _: nn.Module) -> NativeRunner | None:
-        root, step = open_model(guard, model)
-        step.builder.exact = target.shape.dtype == torch.float32
-        if draft is None:
-            found = step.drafter(root)
-        else:
-            found = step.assistant(guard.outsider(draft), target.description)
-        return found and _runner(Plan(step.builder, found.program), found)
-
-    def _runner(plan: Plan, description: Description) -> NativeRunner:
-        return NativeRunner(plan, description, Pool(device))
-
-    kind: Callable[[NativeRunner, NativeRunner], Drafter] = OwnLayer if draft is None else Assistant
     try:
-        if runner := Plans(made_for_target).get(model):
-            return kind(runner, target)
-        if draft is None:
-            return None
-        plan = Plans(ModelPlan).get(draft)
-        if plan.device != device:
-            raise Declined(f"it is on {plan.device}, and the model on {device}")
-        return SmallModel(_runner(plan, plan.description), target)
+        return Plans(partial(_drafter, target, draft)).get(model)
     except Declined as reason:
         if draft is not None:
             raise ValueError(f"{type(draft).__name__} cannot be the draft: {reason}") from None
         log(f"the model's own drafter is not used: {reason}")
         return None
+
+
+def _drafter(
+    target: NativeRunner, draft: nn.Module | None, guard: Guard, model: nn.Module
+) -> Drafter | None:
+    root, step = open_model(guard, model)
+    step.builder.exact = target.shape.dtype == torch.float32
+    if draft is None:
+        own = step.drafter(root)
+        return own and OwnLayer(Plan(step.builder, own.program), own, target, guard)
+    if assistant := step.assistant(guard.outsider(draft), target.description):
+        return Assistant(Plan(step.builder, assistant.program), assistant, target, guard)
+    plan = ModelPlan(guard, draft)
+    if plan.device != target.plan.device:
+        raise Declined(f"it is on {plan.device}, and the model on {target.plan.device}")
+    return SmallModel(plan, plan.description, target, guard)
