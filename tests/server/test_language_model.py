@@ -291,7 +291,8 @@ def test_a_name_keeps_a_cache_apart(server, field):
     prompt = field.ljust(2 * PAGE + 9)
     assert cached(server, prompt + "a", **{field: "Ann"}) == 0
     assert cached(server, prompt + "a", **{field: "Bob"}) == cached(server, prompt + "a") == 0
-    assert cached(server, prompt + "b", **{field: "Ann"}) == len(prompt)
+    shared = len(prompt) if field == "cache_salt" else 2 * PAGE  # anyone can guess the others
+    assert cached(server, prompt + "b", **{field: "Ann"}) == shared
     assert cached(server, prompt + "a", cache_prompt=False) == 0
 
 

@@ -45,6 +45,7 @@ class Options:
     prompt_logprobs: int | None = None
     prediction: str = ""
     cache_salt: str | None = ""
+    cache_name: str = ""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class TextEngine:
             constraint,
             plan.prediction,
             options.cache_salt,
+            options.cache_name,
         )
         return Generation(plan, request, self.vocabulary, notify)
 

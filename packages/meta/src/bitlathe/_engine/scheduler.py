@@ -11,7 +11,7 @@ import bisect
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -175,9 +175,9 @@ class Scheduler:
         if has_rules(config):
             sequence.rules = Rules(config, start, sequence.max_tokens)
 
-    def _scope(self, job: Job, is_long: bool | None = None) -> tuple[str | None, bool]:
+    def _scope(self, job: Job, is_long: bool | None = None) -> Hashable:
         is_long = len(job.tokens) > self._runner.short_length if is_long is None else is_long
-        return job.request.cache_salt, is_long
+        return job.request.cache_scope, is_long
 
     def _longest_prefix(self, job: Job) -> tuple[State | None, int | None]:
         """The state to start from, and its length. That is None while one is worth waiting for."""

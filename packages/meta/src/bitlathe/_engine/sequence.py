@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -45,6 +45,12 @@ class Request:
     cache_salt: str | None = None
     """Requests share cached prefixes only if this is equal. With None, they share only whole pages
     or a whole earlier turn, so that `cached_tokens` cannot spell out another's prompt."""
+    cache_name: str = ""
+    """This must be equal too. Others may guess it, so it allows no finer sharing."""
+
+    @property
+    def cache_scope(self) -> Hashable:
+        return self.cache_name, self.cache_salt
 
 
 class Token(NamedTuple):

@@ -106,16 +106,14 @@ class SmallModel(Drafter):
     def forget(self, job: Job) -> None:
         if job in self._states:
             state = self._rewind(job)
-            self._prefixes.keep(job.request.cache_salt, job.tokens, state, len(job.prompt))
+            self._prefixes.keep(job.request.cache_scope, job.tokens, state, len(job.prompt))
             del self._states[job]
 
     def _rewind(self, job: Job) -> PagedState:
         """The job's state, without the drafted tokens that proved wrong."""
         if job not in self._states:
-            salt = job.request.cache_salt
-            kept, length = self._prefixes.find(
-                salt, job.all_tokens(), job.reusable, salt is not None
-            )
+            scope, by_token = job.request.cache_scope, job.request.cache_salt is not None
+            kept, length = self._prefixes.find(scope, job.all_tokens(), job.reusable, by_token)
             is_kept = isinstance(kept, PagedState)
             self._states[job] = kept.fork(length) if is_kept else self.runner.new_state()  # type: ignore[union-attr, assignment]
         state = self._states[job]

@@ -175,9 +175,8 @@ class Generating(Body):
             stop_tokens=self.stop_token_ids,
             ignores_end=self.ignore_eos,
             format=self._one_format(format),
-            cache_salt=hashlib.sha256(json.dumps(names).encode()).hexdigest()
-            if any(names)
-            else None,
+            cache_name=hashlib.sha256(json.dumps(names).encode()).hexdigest(),
+            cache_salt="" if self.cache_salt else None,  # the name holds it, in a bounded size
             **others,
         )
 
