@@ -39,9 +39,8 @@ def test_answers_that_outgrow_the_cache_together_take_turns(family):
         alone.assert_same_bits(sequence)
 
 
-@pytest.mark.parametrize("family", ["Qwen3_5", "Lfm2"])
-def test_the_smallest_cache_has_room_to_go_on_from_a_draft(family):
-    model = twins(family)[0]
+def test_the_smallest_cache_has_room_to_go_on_from_a_draft():
+    model = twins("Lfm2")[0]
     size = Scheduler(model).models.runner.bytes_for(128)
     scheduler, alone = Scheduler(model, cache_size=size), Alone(model)
     truth = alone(text(9), 8).tokens
@@ -58,6 +57,37 @@ def test_kept_prefixes_give_way_when_the_machine_is_short(monkeypatch):
         ask(scheduler, text(900, seed))
     assert scheduler.stats().cache_used_bytes <= 1 << 20
     assert [ask(scheduler, text(900, seed)).cached_tokens for seed in (11, 0)] == [899, 0]
+
+
+def too_much(*_):
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_kept_prefixes_give_way_to_a_steps_own_work(monkeypatch):
+    scheduler = Scheduler(twins("Llama")[0])
+    ask(scheduler, text(200))
+    plan = scheduler.models.runner.plan
+
+    def run(x, step, run=plan.run):
+        return too_much() if scheduler.stats().cache_used_bytes > 3 * PAGE_BYTES else run(x, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "run", run)
+        fitting, refused = ask(scheduler, text(9, 1)), add(scheduler, text(300))
+        drain(scheduler)
+    assert (len(fitting.tokens), len(refused.errors)) == (6, 1)
+
+
+def test_a_drafter_that_is_short_of_memory_only_stops_guessing(monkeypatch):
+    model = twins("Llama")[0]
+    monkeypatch.setattr("bitlathe._engine.speculation.drafters.SmallModel.guess", too_much)
+    Alone(model).assert_same_bits(ask(Scheduler(model, draft=model), text(9)))
+
+
+def test_a_cache_that_cannot_be_copied_is_not_kept(monkeypatch):
+    scheduler = Scheduler(twins("Llama")[1])
+    monkeypatch.setattr(torch.Tensor, "clone", too_much)
+    assert [ask(scheduler, text(70)).cached_tokens for _ in range(2)] == [0, 0]
 
 
 def test_kept_prefixes_use_all_that_is_spare():

@@ -65,6 +65,12 @@ def _left_by_cgroups() -> Iterator[int]:
                 yield left + int(dict(zip(words[::2], words[1::2], strict=True))[cached])
 
 
+def is_shortage(error: BaseException) -> bool:
+    """On the host, torch says so in a plain RuntimeError."""
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+
+
 def size_text(nbytes: float) -> str:
     """Such as "4.0 GB"."""
     scale, unit = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")

@@ -50,9 +50,12 @@ class CacheState:
         other.cache = copy.copy(self.cache)  # a step replaces its tensors, and writes to none
         other.cache.layers = list(map(copy.copy, self.cache.layers))
         other.truncate(length)
-        for layer in other.cache.layers:  # a view would hold on to all that it was cut from
-            if layer.keys is not None:
-                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        try:
+            for layer in other.cache.layers:  # a view would hold on to all that it was cut from
+                if layer.keys is not None:
+                    layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        except RuntimeError as error:  # as torch's allocators say it
+            raise MemoryError("the cache could not be copied") from error
         return other
 
     def leases(self) -> Iterator[Lease]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from bitlathe._base.memory import size_text
+from bitlathe._base.memory import is_shortage, size_text
 from bitlathe._engine.job import Job
 from bitlathe._engine.models import Models
 from bitlathe._engine.plan import CHUNK
@@ -336,7 +336,9 @@ class Scheduler:
     def _isolate(self, batch: dict[Job, Span], error: Exception) -> None:
         """After a step has failed, each sequence is read again alone, to find the one at fault."""
         first, *others = batch
-        if not others:
+        if is_short := is_shortage(error):
+            self._prefixes = Prefixes()
+        if not others and (first.is_suspect or not is_short):
             self._fail(first, error)
             return
         for job in reversed(batch):

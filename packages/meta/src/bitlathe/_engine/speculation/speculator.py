@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from torch import Tensor
 
+from bitlathe._base.memory import is_shortage
 from bitlathe._engine.job import Job
 from bitlathe._engine.native import NativeRunner
 from bitlathe._engine.runner import MOST_DRAFTED, Span
@@ -62,7 +64,10 @@ class Speculator:
         """The jobs each have one unread token."""
         guesses = {job: self._free_guesses(job) for job in jobs if self._room(job) > 0}
         if self._drafter and guesses:
-            self._ask_model(self._drafter, guesses, len(jobs))
+            try:
+                self._ask_model(self._drafter, guesses, len(jobs))
+            except Exception as error:
+                self._give_up(guesses, error)
         return self._best(guesses, len(jobs))[0] if any(guesses.values()) else {}
 
     def timed(self, batch: dict[Job, Span], seconds: float) -> None:
@@ -75,12 +80,22 @@ class Speculator:
     def observe(self, job: Job, hidden: Tensor) -> None:
         """Takes the hidden states of the tokens that a step has added to the job's state."""
         if self._drafter:
-            self._drafter.observe(job, hidden)
+            try:
+                self._drafter.observe(job, hidden)
+            except Exception as error:
+                self._give_up([job], error)
 
     def forget(self, job: Job) -> None:
         self._records.pop(job, None)
         if self._drafter:
             self._drafter.forget(job)
+
+    def _give_up(self, jobs: Iterable[Job], error: Exception) -> None:
+        """No answer needs a drafter, so none fails for its lack of memory."""
+        if not is_shortage(error):
+            raise error
+        for job in jobs:
+            self.forget(job)
 
     def _room(self, job: Job) -> int:
         """A step also gives a token of its own, and must stay among one set of frequencies."""
