@@ -1,8 +1,11 @@
 """Models with no native step give, through the scheduler, what transformers gives for each."""
 
+import copy
+
 import pytest
 import torch
 import transformers as tf
+from decoder import twins
 from engine.driving import add, ask, drain, text
 from models.zoo import TEXT, build
 from text.chat_model import greedy_tokens
@@ -36,6 +39,31 @@ def test_several_turns_and_neighbours(name):
     for sequence in (first, *later):
         assert sequence.errors == []
         assert sequence.tokens == greedy_tokens(model, sequence.request.prompt, 6)
+
+
+@pytest.mark.parametrize("name", ["mamba", "rwkv", "hybrid"])
+def test_each_token_is_read_once_whatever_the_generation_config_says(name):
+    model, lengths = OTHERS[name]().eval(), []
+    model.generation_config.update(stop_strings=["a"], penalty_alpha=0.5, top_k=4)
+    model.get_input_embeddings().register_forward_hook(lambda *it: lengths.append(it[2].shape[1]))
+    ask(Scheduler(model), text(40), 4)
+    assert lengths == [40, 1, 1, 1]
+
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [("Llama", DYNAMIC), ("Gemma3", twins.GEMMA_ROPE | {"full_attention": DYNAMIC})],
+)
+def test_a_dynamic_ropes_frequencies_belong_to_the_sequence(family, rope):
+    model = twins.build(family, max_position_embeddings=32, rope_parameters=rope)
+    expected = twins.generate(copy.deepcopy(model), torch.tensor([text(40)]), 6).logits
+    scheduler = Scheduler(model)
+    _, sequence = add(scheduler, text(200, 1)), add(scheduler, text(40))
+    drain(scheduler)
+    assert twins.error(torch.from_numpy(sequence.logits), torch.cat(expected)) < 1e-4
 
 
 def test_a_float_model_reuses_its_prefix_and_keeps_to_its_budget():

@@ -73,6 +73,8 @@ class TransformersRunner:
         self.short_length = math.inf
         self.is_remote: bool = model.device.type != "cpu"
         self.reads_chunks = _has_plain_cache(model, config)
+        self._has_bare_state = "state" in _parameters(model)
+        self._dynamic_ropes = list(_dynamic_ropes(model))
 
     def new_state(self, prompt_length: int) -> CacheState:
         return CacheState(self, prompt_length)
@@ -85,10 +87,27 @@ class TransformersRunner:
     def run(self, spans: list[Span], *, greedy: bool = False) -> Output:
         rows = []
         for span in spans:
-            logits = self._forward(span) if self.reads_chunks else self._generate(span)
+            logits = self._step(span)
             span.state.length += len(span.tokens)
             rows.append(logits[len(logits) - span.logits :].float())
         return Output(fetch(torch.cat(rows), greedy))
+
+    def _step(self, span: Span) -> Tensor:
+        if self.reads_chunks:
+            return self._forward(span)
+        if self._has_bare_state:
+            return self._recur(span)
+        self._reset_ropes()
+        try:
+            return self._generate(span)
+        finally:
+            self._reset_ropes()  # or the model would seem to have been changed
+
+    def _reset_ropes(self) -> None:
+        """A dynamic RoPE keeps the frequencies of the longest text that it has seen, anybody's."""
+        for rope, prefix in self._dynamic_ropes:
+            setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq"))
+            setattr(rope, f"{prefix}max_seq_len_cached", rope.original_max_seq_len)
 
     def _ids(self, tokens: list[int]) -> Tensor:
         return torch.tensor([tokens], dtype=torch.int64, device=self.model.device)
@@ -101,6 +120,12 @@ class TransformersRunner:
             state.cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         ids, keep = self._ids(span.tokens), max(span.logits, 1)
         output = model(input_ids=ids, cache=state.cache, use_cache=True, logits_to_keep=keep)
+        logits: Tensor = output.logits[0]
+        return logits
+
+    def _recur(self, span: Span) -> Tensor:
+        output = self.model(self._ids(span.tokens), state=span.state.cache, use_cache=True)
+        span.state.cache = output.state
         logits: Tensor = output.logits[0]
         return logits
 
@@ -138,6 +163,8 @@ class TransformersRunner:
             min_length=0,
             min_new_tokens=None,
             do_sample=False,
+            penalty_alpha=None,
+            stop_strings=None,
             num_beams=1,
             num_return_sequences=1,
             pad_token_id=0,
@@ -147,15 +174,29 @@ class TransformersRunner:
         )
 
 
+def _parameters(model: Any) -> set[str]:
+    forward = getattr(model, "get_base_model", lambda: model)().forward  # under peft's wrapper
+    return set(inspect.signature(forward).parameters)
+
+
+def _dynamic_ropes(model: Any) -> Iterator[tuple[Any, str]]:
+    """Each such module, with the start of its attributes' names for a type of layer."""
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            if kind == "dynamic":
+                yield module, f"{layer_type}_" if layer_type else ""
+
+
 def _has_plain_cache(model: Any, config: Any) -> bool:
     """Whether the model needs only a cache of keys and values, which it can fill in any chunks."""
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     rope = getattr(config, "rope_parameters", None) or {}
-    forward = getattr(model, "get_base_model", lambda: model)().forward  # under peft's wrapper
+    scalings = {it.get("rope_type") for it in (rope, *rope.values()) if isinstance(it, dict)}
     return not (
         model.config.is_encoder_decoder
-        or not {"cache", "logits_to_keep"} <= set(inspect.signature(forward).parameters)
+        or not {"cache", "logits_to_keep"} <= _parameters(model)
         or set(kinds or ()) - _ATTENTION
-        or rope.get("rope_type") in ("longrope", "dynamic")  # they depend on the prompt's length
+        or scalings & {"longrope", "dynamic"}  # they depend on the prompt's length
         or any(it.is_prompt_learning for it in getattr(model, "peft_config", {}).values())
     )
