@@ -16,6 +16,7 @@ def choose(monkeypatch, capsys):
     """With no vendor's wheel installed. It returns the device's type, and what was said."""
     monkeypatch.setattr(registry, "_entry_points", lambda problems: [])
     monkeypatch.setattr(registry, "_registry", None)
+    monkeypatch.delenv("BITLATHE_DISABLE", raising=False)
     monkeypatch.setattr(torch.version, "cuda", None)
 
     def choose(accelerator, name=None, source=None, programs=()):
