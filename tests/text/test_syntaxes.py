@@ -5,7 +5,7 @@ from functools import cache
 import jsonschema
 import pytest
 from text.chat_model import user
-from text.dialects import ARGUMENTS, DIALECTS, JSON, OBJECT, STRING_OR_NULL, WEATHER
+from text.dialects import ARGUMENTS, DIALECTS, JSON, OBJECT, PROPERTIES, STRING_OR_NULL, WEATHER
 from text.speaking import Speaker, tool
 from tokenizers import normalizers
 
@@ -106,6 +106,10 @@ def test_other_ways_to_write_a_call(name, said, count):
         ({"const": "1"}, "1", "1"),
         ({"$ref": "#/$defs/text"}, "3.10", "3.10"),
         ({"allOf": [{"$ref": "#/$defs/text"}]}, "[1]", "[1]"),
+        ({"allOf": [{"$ref": "#/$defs/text"}, {"minLength": 1}]}, "7", "7"),
+        ({"type": "string", "anyOf": [{"format": "date"}, {"pattern": "^[0-9]+$"}]}, "7", "7"),
+        ({"$ref": "#/$defs/a~1b%20c"}, "7", "7"),
+        ({"$ref": "#/$defs/either/anyOf/0"}, "7", "7"),
         ({"$ref": "#/$defs/loop"}, "a", "a"),
         ({"type": "string"}, '"quoted"', '"quoted"'),
         ({"type": "string"}, "  indented\n", "  indented\n"),
@@ -120,12 +124,31 @@ def test_other_ways_to_write_a_call(name, said, count):
 def test_the_schema_says_what_a_bare_value_is(schema, written, meant):
     offered = tool("f", {"x": schema})
     definitions = {"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    definitions |= {"a/b c": {"type": "string"}, "either": STRING_OR_NULL}
     offered["function"]["parameters"]["$defs"] = definitions
     tags = f"<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
     keys = f"f<arg_key>x</arg_key><arg_value>{written}</arg_value>"
     for name, call in (("qwen3.5", tags), ("glm4.7", keys)):
         [(_, found)] = understand(name, f"</think><tool_call>{call}</tool_call>", [offered])[2]
         assert (found["x"], type(found["x"])) == (meant, type(meant))
+
+
+DAYS, ZIP = ({"properties": {key: PROPERTIES[key]}} for key in ("days", "zip"))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [DAYS, ZIP], "required": ["zip"]},
+        {"oneOf": [{"$ref": "#/$defs/days"}, ZIP], "$defs": {"days": DAYS}},
+        ZIP | {"additionalProperties": {"type": "integer"}},
+    ],
+)
+def test_a_parameter_that_is_not_among_the_properties_has_its_type(schema):
+    offered = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    said = "</think><tool_call>weather<arg_key>days</arg_key><arg_value>2</arg_value>"
+    said += "<arg_key>zip</arg_key><arg_value>10</arg_value></tool_call>"
+    assert understand("glm4.7", said, [offered])[2] == [("weather", {"days": 2, "zip": "10"})]
 
 
 @pytest.mark.parametrize(
@@ -214,6 +237,39 @@ def test_a_forced_call_is_written_as_the_model_would(name, has_tokens):
     assert not speaker.may_say(plan, thought + dialect.call.replace("2", "two"))
     if dialect.between is not None:
         assert speaker.may_say(plan, thought + (dialect.call + dialect.between) * 2)
+
+
+def test_parameters_that_would_each_copy_a_large_definition_are_refused():
+    offered = tool("f", {f"p{at}": {"$ref": "#/$defs/a"} for at in range(1000)})
+    offered["function"]["parameters"]["$defs"] = {"a": {"enum": list(range(2000))}}
+    with pytest.raises(ValueError, match="too many parameters for a grammar"):
+        speaker_of("glm4.7").plan(HI, [offered], tool_choice="required")
+
+
+def test_a_forced_call_may_have_an_id():
+    speaker = speaker_of("mistral-nemo")
+    plan = speaker.plan(HI, [WEATHER], tool_choice="required")
+    said = f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "abcdefgh1"}}]'
+    assert speaker.may_say(plan, said)
+    assert speaker.understand(plan, said) == ("", "", [CALL])
+
+
+@pytest.mark.parametrize(
+    ("schema", "meant", "wrong"),
+    [
+        ({"type": "string"}, "", None),
+        ({"type": "string"}, 'it\'s "é",\n\\d)]', 1),
+        ({"enum": ["C", "F"]}, "C", "K"),
+        (STRING_OR_NULL, None, True),
+        ({"type": "boolean"}, True, "a"),
+    ],
+)
+def test_a_forced_call_may_have_pythons_values(schema, meant, wrong):
+    speaker, call = speaker_of("lfm2"), "<|tool_call_start|>[f(x={!r})]<|tool_call_end|>".format
+    plan = speaker.plan(HI, [tool("f", {"x": schema})], tool_choice="required")
+    assert speaker.may_say(plan, call(meant))
+    assert speaker.understand(plan, call(meant)) == ("", "", [("f", {"x": meant})])
+    assert not speaker.may_say(plan, call(wrong))
 
 
 NESTED = {"type": "array", "items": {"$ref": "#/$defs/pair"}, "maxItems": 2}

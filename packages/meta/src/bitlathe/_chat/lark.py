@@ -12,6 +12,8 @@ from bitlathe._chat.tools import Parameter, Tool
 _ANY = "/(?s:.*)/"
 _SPACE = r" |\n[ \t]{0,24}"
 """Between the parts of JSON. Without a bound, a small model may write spaces for ever."""
+_MOST_READ = 32 << 20
+"""Characters of schemas. A parameter may refer to all of its tool's, which then counts again."""
 
 
 class Lark:
@@ -21,6 +23,7 @@ class Lark:
         self._marks, self._ignores_loose_schemas = marks, ignores_loose_schemas
         self._lines = [f"TEXT: {_ANY}"]
         self._included: list[Json] = []
+        self._read = 0
         self.text = "TEXT"
         """The text with which an answer may begin. No text holds a mark's token."""
 
@@ -91,8 +94,11 @@ class Lark:
                 f"this model writes its arguments one by one, so the strict tool {tool.name!r} "
                 "needs a schema with only properties and required at its top"
             )
+        self._read += len(tool.properties) * len(json.dumps(tool.schema))
+        if self._read > _MOST_READ:
+            raise ValueError("the tools have too many parameters for a grammar; offer fewer")
         between = self.literal(separator)
-        if not tool.parameters and tool.schema.get("additionalProperties") is not False:
+        if not tool.properties and tool.schema.get("additionalProperties") is not False:
             schema = tool.schema.get("additionalProperties")
             values = Parameter("", schema, tool.schema)
             values.is_bare = False
@@ -101,9 +107,9 @@ class Lark:
         # `first` is the rest of the list if nothing precedes it, and `later` if something does.
         first = later = '""'
         for name in reversed(
-            sorted(tool.parameters, key=str.lower) if is_sorted else tool.parameters
+            sorted(tool.properties, key=str.lower) if is_sorted else tool.properties
         ):
-            parameter = tool.parameters[name]
+            parameter = tool.parameter(name)
             one = self.rule(write(quoted(name), parameter))
             if parameter.is_required:
                 first, later = self.rule(f"{one} {later}"), self.rule(f"{between} {one} {later}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 from bitlathe._chat.answers import Json, ToolCall
 
@@ -33,6 +35,7 @@ _KINDS = {
     list: {"array"},
     dict: {"object"},
 }
+_ALL_KINDS: set[str] = set().union(*_KINDS.values())
 
 
 class Parameter:
@@ -49,40 +52,27 @@ class Parameter:
         self.is_any_string = False
         self.is_bare = True
         """Whether a grammar can write every value without quotes."""
-        self._kinds: set[str] = set()
-        pending = [schema]
-        for at, each in enumerate(pending):
+        self._kinds = _kinds_of(schema, root, {})
+        keys = schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else None
+        self.is_any_boolean = keys == {"type"} and self._kinds == {"boolean"}
+        for at, each in enumerate(_parts(schema, root)):
             if at == _MOST_ALTERNATIVES:
                 self.is_bare = False
                 break
-            pending += self._add(each if isinstance(each, dict) else {}, root)
+            self._add(each, root)
         self.is_bare &= "string" in self._kinds and self._kinds <= {"string", "null"}
         self.is_nullable = "null" in self._kinds
 
-    def _add(self, schema: Json, root: Json) -> list[Any]:
-        """Takes in one alternative, and returns those that it refers to."""
+    def _add(self, schema: Json, root: Json) -> None:
         keys = schema.keys() - _ANNOTATIONS
-        inner = [
-            each for key in _UNIONS if isinstance(schema.get(key), list) for each in schema[key]
-        ]
-        if "$ref" in schema:
-            inner.append(resolved(schema["$ref"], root))
-        if schema.get("nullable"):
-            self._kinds.add("null")
-        listed = [schema["const"]] if "const" in schema else schema.get("enum")
-        if inner:
+        if _inner(schema, root):
             self.is_bare &= keys in ({"anyOf"}, {"$ref"})
-        elif isinstance(listed, list):
+        elif (listed := _listed(schema)) is not None:
             self.choices += [value for value in listed if isinstance(value, str)]
-            self._kinds.update(*(_KINDS[type(value)] for value in listed))
             self.is_bare &= keys <= {"type", "enum", "const"}
         else:
-            named = schema.get("type")
-            kinds = set(map(str, named if isinstance(named, list) else [named]))
-            self._kinds.update(kinds if named else set().union(*_KINDS.values()))
-            self.is_any_string |= "string" in kinds
+            self.is_any_string |= "string" in _named_kinds(schema)
             self.is_bare &= keys == {"type"}
-        return inner
 
     def value_of(self, text: str) -> Any:
         """What text without quotes stands for."""
@@ -103,11 +93,60 @@ class Parameter:
         return text
 
 
+def _inner(schema: Json, root: Json, keys: Sequence[str] = (*_UNIONS, "$ref")) -> list[Any]:
+    """The schemas that it gives under those keys."""
+    found = [each for key in keys if isinstance(schema.get(key), list) for each in schema[key]]
+    return [*found, resolved(schema["$ref"], root)] if "$ref" in schema.keys() & keys else found
+
+
+def _parts(schema: Any, root: Json) -> Iterator[Json]:
+    """It, and each schema that it is made of, once."""
+    pending, seen = [schema], set()
+    for each in pending:
+        if not isinstance(each, dict):
+            yield {}
+        elif id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            pending += _inner(each, root)
+
+
+def _listed(schema: Json) -> list[Any] | None:
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def _named_kinds(schema: Json) -> set[str]:
+    named = schema.get("type") or []
+    kinds = set(map(str, named if isinstance(named, list) else [named]))
+    return kinds | {"integer"} if "number" in kinds else kinds
+
+
+def _kinds_of(schema: Any, root: Json, known: dict[int, set[str]]) -> set[str]:
+    """The types that it allows. `known` has them by each schema's id, as references may loop."""
+    if not isinstance(schema, dict) or id(schema) in known or len(known) == _MOST_ALTERNATIVES:
+        return known.get(id(schema), _ALL_KINDS)
+    known[id(schema)] = _ALL_KINDS
+    kinds = _named_kinds(schema) or _ALL_KINDS
+    if (listed := _listed(schema)) is not None:
+        kinds = set().union(*(_KINDS[type(value)] for value in listed))
+    for each in _inner(schema, root, ("allOf", "$ref")):
+        kinds = kinds & _kinds_of(each, root, known)
+    if options := _inner(schema, root, ("anyOf", "oneOf")):
+        kinds = kinds & set().union(*(_kinds_of(each, root, known) for each in options))
+    known[id(schema)] = kinds | {"null"} if schema.get("nullable") else kinds
+    return known[id(schema)]
+
+
 def resolved(reference: Any, root: Json) -> Any:
     """The part of the schema that a `$ref` names, or one that allows anything."""
     found: Any = root
-    for key in str(reference).split("/")[1:]:
-        found = found.get(key, {}) if isinstance(found, dict) else {}
+    try:
+        for key in unquote(str(reference)).split("/")[1:]:
+            name = key.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if isinstance(found, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return True
     return found
 
 
@@ -138,15 +177,29 @@ class Tool:
         return {"type": "object"} | ({"additionalProperties": False} if is_closed else {}) | schema
 
     @cached_property
-    def parameters(self) -> dict[str, Parameter]:
+    def properties(self) -> Json:
+        """The schema of each parameter that it names at its top."""
         properties, required = (
             self.schema.get("properties") or {},
             self.schema.get("required") or [],
         )
         if not (isinstance(properties, dict) and isinstance(required, list)):
             raise ValueError(f"the parameters of the tool {self.name!r} are no JSON schema")
-        properties = properties | {str(key): {} for key in required if str(key) not in properties}
-        return {key: Parameter(key, schema, self.schema) for key, schema in properties.items()}
+        return properties | {str(key): {} for key in required if str(key) not in properties}
+
+    def parameter(self, name: str) -> Parameter:
+        return Parameter(name, self.properties[name], self.schema)
+
+    def parameter_anywhere(self, name: str) -> Parameter:
+        """A union may describe it too. One of which the schema is silent is a string."""
+        if self.properties.get(name):
+            return self.parameter(name)
+        parts = islice(_parts(self.schema, self.schema), _MOST_ALTERNATIVES)
+        found = [it["properties"][name] for it in parts if name in (it.get("properties") or ())]
+        others = self.schema.get("additionalProperties")
+        if not (others and isinstance(others, dict)):
+            others = self.properties.get(name, {"type": "string"})
+        return Parameter(name, {"anyOf": found} if found else others, self.schema)
 
     @property
     def is_plain(self) -> bool:
@@ -198,10 +251,9 @@ class Toolbox:
         return self.tools[name[0]], name.end()
 
     def bare_value(self, tool: Tool, key: str, text: str) -> Any:
-        parameter = tool.parameters.get(key)
-        if self.is_constrained and not (parameter and parameter.is_bare):
+        if self.is_constrained and not (key in tool.properties and tool.parameter(key).is_bare):
             return json.loads(text)
-        return parameter.value_of(text) if parameter else text
+        return tool.parameter_anywhere(key).value_of(text)
 
     def call(self, name: str, arguments: Any) -> ToolCall:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -23,6 +23,8 @@ class JsonCalls(CallSyntax):
     between = "\n"
     forgets_opener = True
     key = "arguments"
+    after_arguments = ""
+    """The grammar of any further fields."""
 
     def __init__(self, opener: str, closer: str = "", is_list: bool = False) -> None:
         self.opener, self.closer, self.is_list = opener, closer, is_list
@@ -49,7 +51,8 @@ class JsonCalls(CallSyntax):
         # In JSON's own lexemes. A longer one would shut out an answer in JSON that begins alike.
         parts = [self._space, "{", '"name"', ":", " ", name, ",", " ", f'"{self.key}"', ":", " "]
         head = " ".join(map(quoted, filter(None, parts)))
-        return f"{head} {lark.json_arguments(tool)} {quoted('}' + self._space)}"
+        tail = f"{self.after_arguments} {quoted('}' + self._space)}"
+        return f"{head} {lark.json_arguments(tool)} {tail}"
 
     def write(self, functions: list[Json]) -> str:
         items = [json.dumps(each, ensure_ascii=False) for each in functions]

@@ -23,6 +23,7 @@ class MistralCalls(JsonCalls):
     inner_marks = ("[CALL_ID]", "[ARGS]")
     between = ""
     forgets_opener = False
+    after_arguments = f'/, "id": "{_ID}"/?'
 
     def __init__(self, is_list: bool = False, has_ids: bool = False) -> None:
         super().__init__("[TOOL_CALLS]", is_list=is_list)

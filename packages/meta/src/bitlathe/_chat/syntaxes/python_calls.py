@@ -15,11 +15,12 @@ from typing import Any
 from bitlathe._chat.answers import Json, ToolCall
 from bitlathe._chat.lark import Lark, quoted
 from bitlathe._chat.syntaxes.calls import CallSyntax, Found, follows, skip
-from bitlathe._chat.tools import Tool, Toolbox
+from bitlathe._chat.tools import Parameter, Tool, Toolbox
 
 _KEY = re.compile(r"\s*([^=(),\n]+?)\s*=\s*")
 _PART = re.compile(r"""(?s)(\"\"\"|'''|"|')(?:\\.|(?!\1)[^\\])*\1|\w+|.""")
 _JSON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
+_SINGLY_QUOTED = r"""/'([^'\\\x00-\x1f]|[\t\n]|\\[\\'"nrt])*'/"""
 
 
 class PythonCalls(CallSyntax):
@@ -35,10 +36,11 @@ class PythonCalls(CallSyntax):
         return read_list(text, at, tools)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        arguments = lark.keyed_arguments(
-            tool, lambda key, parameter: f'{key} "=" {lark.json_value(tool, parameter)}', ", "
-        )
-        return f'{quoted(tool.name + "(")} {arguments} ")"'
+        def argument(key: str, parameter: Parameter) -> str:
+            value = lark.either([lark.json_value(tool, parameter), *_in_python(parameter)])
+            return f'{key} "=" {value}'
+
+        return f'{quoted(tool.name + "(")} {lark.keyed_arguments(tool, argument, ", ")} ")"'
 
     def write(self, functions: list[Json]) -> str:
         def call(name: str, arguments: Json) -> str:
@@ -46,6 +48,17 @@ class PythonCalls(CallSyntax):
             return f"{name}({', '.join(pairs)})"
 
         return f"{self.opener}[{', '.join(call(**each) for each in functions)}]{self.closer}"
+
+
+def _in_python(parameter: Parameter) -> list[str]:
+    """The grammars of its simple values. Any other is JSON, whose schema can be enforced."""
+    if parameter.is_any_boolean:
+        return ['"True"', '"False"']
+    if not parameter.is_bare:
+        return []
+    strings = [quoted(repr(choice)) for choice in parameter.choices]
+    nothing = ['"None"'] * parameter.is_nullable
+    return [_SINGLY_QUOTED, *nothing] if parameter.is_any_string else strings + nothing
 
 
 def read_list(text: str, at: int, tools: Toolbox) -> Found:
