@@ -191,6 +191,8 @@ def test_what_a_grammar_forces_is_drafted(server):
     assert server.answer(TEXT, body)["usage"]["completion_tokens_details"][
         "accepted_prediction_tokens"
     ]
+    usage = server.answer(MESSAGES, body | {"messages": HI})["usage"]
+    assert usage["output_tokens_details"]["accepted_prediction_tokens"]
 
 
 LOOP = [{"role": "system", "content": "S"}, *HI, {"role": "assistant", "content": "Wait.Rome"}]
@@ -237,7 +239,11 @@ def test_so_does_that_of_the_responses_api(server, model):
     given, prompt = {"model": server.name, "instructions": "S", "input": items}, prompt_of(*LOOP)
     assert server.client.responses.input_tokens.count(**given).input_tokens == len(prompt)
     answer = server.client.responses.create(**given, max_output_tokens=8, temperature=0)
-    assert (answer.output_text, answer.status) == (greedy(model, prompt, 8), "incomplete")
+    text = greedy(model, prompt, 8)
+    assert (answer.output_text, answer.status) == (text, "incomplete")
+    for extra, expected in [({"stop": text[3:6]}, text[:3]), ({}, text)]:
+        extra |= {"max_tokens": 8, "temperature": 0}
+        assert server.client.responses.create(**given, extra_body=extra).output_text == expected
 
 
 def test_tool_calls(server, model):
@@ -351,6 +357,8 @@ UNSUPPORTED = {
     **{"use_beam_search": True, "bad_words": ["a"], "chat_template": "a", "mirostat": 1},
     **{"typical_p": 0.5, "dry_multiplier": 0.8, "lora": [{}], "best_of": 2, "echo": True},
 }
+OF_CHAT = {"n": 2, "response_format": {"type": "json_object"}, "reasoning_effort": "none"}
+OF_CHAT |= {"logprobs": True, "continue_final_message": True, "extra_params": {"seed": 1}}
 
 
 def history(arguments, count):
@@ -390,6 +398,7 @@ RUBBISH = [
     (TEXT, {"prompt": "a", "grammar": NESTED_GRAMMAR}, 400, "cannot be enforced"),
     (TEXT, {"prompt": "a", "grammar": "a", "guided_regex": "a"}, 400, "give only one"),
     (RESPONSES, {"input": "a", "previous_response_id": "a"}, 400, "previous_response_id is not"),
+    *((RESPONSES, {"input": "a", key: it}, 400, f"{key} is not") for key, it in OF_CHAT.items()),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "input.0 must be"),
     (TEXT, {"prompt": ""}, 400, "has no tokens"),
     (TEXT, {"prompt": [5, -1]}, 400, "has token -1"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -25,7 +26,7 @@ from bitlathe._server.worker import Worker
 _T = TypeVar("_T")
 _PREPARING_THREADS = 4
 _TOKENS_AT_ONCE = 32
-"""Of one answer, that are read before other requests get a turn."""
+"""Of one request, that are read before other requests get a turn."""
 _SECONDS_BETWEEN_CHUNKS = 0.02
 """Tokens that come faster share a chunk. Each chunk takes a core from the model for 0.3 ms."""
 
@@ -45,9 +46,11 @@ class Usage:
     accepted: int = 0
 
     def output_details(self) -> dict[str, int]:
+        return {"reasoning_tokens": self.reasoning, **self.predictions()}
+
+    def predictions(self) -> dict[str, int]:
         """By OpenAI's names. Every drafted token counts as predicted."""
         return {
-            "reasoning_tokens": self.reasoning,
             "accepted_prediction_tokens": self.accepted,
             "rejected_prediction_tokens": self.drafted - self.accepted,
         }
@@ -141,6 +144,8 @@ class Job:
         try:
             return await self._result(self._jobs.preparing.submit(function))
         except ValueError as error:
+            # They hold the error, and so would keep a refused body for the garbage collector.
+            traceback.clear_frames(error.__traceback__)
             raise bad_request(error) from None
 
     async def compute(self, function: Callable[[], _T]) -> _T:
@@ -202,8 +207,9 @@ class Job:
                 self._check()
             else:
                 await self._wait()
+            most = max(1, _TOKENS_AT_ONCE // len(running))
             try:
-                news = [(at, it.read(_TOKENS_AT_ONCE)) for at, it in running.items() if it.has_news]
+                news = [(at, it.read(most)) for at, it in running.items() if it.has_news]
             except Exception as error:
                 self.abort(failure(error))
                 self._check()

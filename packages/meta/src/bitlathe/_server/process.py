@@ -23,6 +23,9 @@ from bitlathe._server.jobs import Jobs
 
 _TICK_SECONDS = 0.25
 """How often the deadlines are checked."""
+_SWITCH_SECONDS = 0.001
+"""Each call to a socket gives up the interpreter, and by default may wait 5 ms to have it back.
+Windows cannot wait for less than this."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -92,6 +95,7 @@ def run(app: ASGIApp, jobs: Jobs, listener: socket.socket, ready: Callable[[str]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     _allow_files(2 * limits.CONNECTIONS + config.backlog)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     with ThreadPoolExecutor(1, "bitlathe-http") as thread:
         http = thread.submit(asyncio.run, serve())

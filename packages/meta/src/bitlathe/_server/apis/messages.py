@@ -214,4 +214,5 @@ class _Output:
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning, **usage.predictions()},
         }

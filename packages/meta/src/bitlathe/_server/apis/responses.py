@@ -8,7 +8,6 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal, NamedTuple
 
-from pydantic import Field
 from starlette.responses import Response
 
 from bitlathe._chat.answers import Json, Piece, ToolCall
@@ -19,7 +18,10 @@ from bitlathe._server.apis.fields import (
     Object,
     Reasoning,
     ResponseFormat,
+    Stop,
+    Stops,
     Tools,
+    named,
     text_of,
 )
 from bitlathe._server.errors import ApiError
@@ -31,6 +33,15 @@ _TEXTS = ("input_text", "output_text", "text")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _UNSET: tuple[Any, ...] = (False, "", [])
 _STATE = ("previous_response_id", "conversation", "prompt", "background", "context_management")
+_OF_CHAT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("n", "n_cmpl"), (1,)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "continue_final_message"), _UNSET),
+    "add_generation_prompt": (True,),
+    "extra_params": ({},),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+}
+"""llama-server takes a chat completion's fields here too."""
 
 
 class _Text(Object):
@@ -39,11 +50,14 @@ class _Text(Object):
 
 
 class ResponseBody(Chatting):
-    harmless = Chatting.harmless | dict.fromkeys((*_STATE, "top_logprobs"), _UNSET)
+    harmless = Chatting.harmless | dict.fromkeys(_STATE, _UNSET) | _OF_CHAT
 
     input: str | Messages
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: int | None = named(
+        "max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict", ge=1
+    )
+    stop: Stop | Stops = []
     tools: Tools = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -94,7 +108,8 @@ def _plan(model: LanguageModel, body: ResponseBody) -> tuple[Plan, dict[str, _Of
         reasoning_budget=body.budget,
         variables=body.chat_template_kwargs,
     )
-    options = body.options(body.text.format.format(), max_tokens=body.max_output_tokens)
+    stop = [body.stop] if isinstance(body.stop, str) else body.stop
+    options = body.options(body.text.format.format(), max_tokens=body.max_output_tokens, stop=stop)
     return model.engine.planner.chat(chat, options), offers
 
 
