@@ -41,8 +41,9 @@ def test_answers_that_outgrow_the_cache_together_take_turns(family):
 
 def test_the_smallest_cache_has_room_to_go_on_from_a_draft():
     model = twins("Lfm2")[0]
-    size = Scheduler(model).models.runner.bytes_for(128)
-    scheduler, alone = Scheduler(model, cache_size=size), Alone(model)
+    sizes = range(Scheduler(model).models.runner.bytes_for(128), 1 << 16, 1 << 12)
+    schedulers, alone = (Scheduler(model, cache_size=size) for size in sizes), Alone(model)
+    scheduler = next(it for it in schedulers if it.stats().cache_tokens)
     truth = alone(text(9), 8).tokens
     first = ask(scheduler, text(9), 8, drafter=lambda at: truth[at:])
     later = ask(scheduler, text(9) + truth + [5])

@@ -79,7 +79,7 @@ class TransformersRunner:
     def new_state(self, prompt_length: int) -> CacheState:
         return CacheState(self, prompt_length)
 
-    def bytes_for(self, tokens: int) -> int:
+    def bytes_for(self, tokens: int, drafted: int = 0) -> int:
         tokens = -(-tokens // 64) * 64
         return sum(size * min(tokens, window or tokens) for size, window in self._layers)
 

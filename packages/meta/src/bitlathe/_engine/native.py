@@ -115,8 +115,8 @@ class NativeRunner:
     def new_state(self, prompt_length: int = 0) -> PagedState:
         return PagedState(self.shape, self.pool, in_place=True)
 
-    def bytes_for(self, tokens: int) -> int:
-        return bytes_for(self.shape, tokens, CHUNK)
+    def bytes_for(self, tokens: int, drafted: int = 0) -> int:
+        return bytes_for(self.shape, tokens, CHUNK) + drafted * self.shape.log_bytes
 
     def run(
         self,

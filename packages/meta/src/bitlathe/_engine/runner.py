@@ -12,8 +12,6 @@ from typing_extensions import Self
 from bitlathe._engine.pool import Lease
 from bitlathe._engine.sampling import Floats
 
-MOST_DRAFTED = 15
-
 
 class State(Protocol):
     """What a model remembers of a sequence's first `length` tokens."""
@@ -79,8 +77,8 @@ class Runner(Protocol):
 
     def new_state(self, prompt_length: int) -> State: ...
 
-    def bytes_for(self, tokens: int) -> int:
-        """The most that one state takes on its way to this length."""
+    def bytes_for(self, tokens: int, drafted: int = 0) -> int:
+        """The most that one state takes on its way to this length, after drafts of that many."""
 
     def run(self, spans: list[Span], *, greedy: bool = False) -> Output:
         """Appends each span's tokens to its state. If it raises, the states are spoiled.

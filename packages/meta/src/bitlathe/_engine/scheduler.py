@@ -24,6 +24,7 @@ from bitlathe._engine.rules import Rules, has_rules
 from bitlathe._engine.runner import Output, Span, State
 from bitlathe._engine.sampling import Floats, Sampler
 from bitlathe._engine.sequence import Sequence
+from bitlathe._engine.speculation.speculator import MOST_DRAFTED
 from bitlathe_core.decoder import PAGE
 
 if TYPE_CHECKING:
@@ -107,12 +108,13 @@ class Scheduler:
     def _adopt_models(self) -> None:
         self._runner, self._speculator = self.models.runner, self.models.speculator
         budget, context, size = self.models.budget, self.models.context, self._runner.bytes_for
-        # Beside one sequence there must be room for the copy of a page that it shares.
-        self._capacity = bisect.bisect(
-            range(1, context + 1), budget, key=lambda it: size(it + PAGE)
-        )
+        self._capacity = bisect.bisect(range(1, context + 1), budget, key=self._bytes_alone)
         is_many = self._capacity == context and size(context)
         self._cache_tokens = budget * context // size(context) if is_many else self._capacity
+
+    def _bytes_alone(self, tokens: int) -> int:
+        """With the copy of a page that a sequence shares, and the log of its last draft."""
+        return self._runner.bytes_for(tokens + PAGE, MOST_DRAFTED if self._speculator else 0)
 
     # Joining and leaving.
 
@@ -164,7 +166,7 @@ class Scheduler:
         if needed > self._capacity:
             raise MemoryError(
                 f"the prompt's {length:,} tokens need "
-                f"{size_text(self._runner.bytes_for(needed + PAGE))}, and the cache has "
+                f"{size_text(self._bytes_alone(needed))}, and the cache has "
                 f"{size_text(self.models.budget)}; shorten it, or raise the cache's size"
             )
         sequence.max_tokens = min(request.max_tokens, self._capacity - length)

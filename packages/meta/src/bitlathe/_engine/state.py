@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from bitlathe._engine.pool import Lease, Pool, PooledPage
-from bitlathe._engine.runner import MOST_DRAFTED
 from bitlathe_core import decoder as ops
 from bitlathe_core.decoder import PAGE
 
@@ -139,8 +138,7 @@ class PagedState:
 
 def bytes_for(shape: ops.CacheShape, tokens: int, chunk: int) -> int:
     """The most that a state takes on its way to this length, in steps of up to `chunk` tokens."""
-    # After a fork, a step writes a second recurrent page, while it reads the last draft's log.
-    total = 2 * shape.recurrent_bytes + MOST_DRAFTED * shape.log_bytes
+    total = 2 * shape.recurrent_bytes  # after a fork, a step writes a second one
     for window, size in zip(shape.windows, shape.page_bytes, strict=True):
         held = min(tokens, window + chunk + 3 * PAGE) if window else tokens
         total += size * -(-held // PAGE)

@@ -10,12 +10,13 @@ from torch import Tensor
 from bitlathe._base.memory import is_shortage
 from bitlathe._engine.job import Job
 from bitlathe._engine.native import NativeRunner
-from bitlathe._engine.runner import MOST_DRAFTED, Span
+from bitlathe._engine.runner import Span
 from bitlathe._engine.speculation.acceptance import Acceptance
 from bitlathe._engine.speculation.costs import Costs
 from bitlathe._engine.speculation.drafters import Drafter
 from bitlathe._engine.speculation.lookup import Lookup
 
+MOST_DRAFTED = 15
 _FORCED_CHANCE = 0.95
 _SURE_CHANCE = 0.85
 """A guess this likely is not worth a draft model's time."""
