@@ -275,10 +275,11 @@ def test_one_wrong_last_value_fails_in_every_operation(operation):
             kernel = super().select(call)
 
             def run(*arguments):
-                out = kernel.run(*arguments).contiguous()
+                result = kernel.run(*arguments)
+                out = (result.output if operation == "decode" else result).contiguous()
                 if out.numel() > 1000 and out.is_floating_point():
                     out.view(-1)[-1] *= 1.02
-                return out
+                return result._replace(output=out) if operation == "decode" else out
 
             return Kernel("broken", run)
 

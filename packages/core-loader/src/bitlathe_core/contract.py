@@ -10,9 +10,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal
 
 import torch
+from typing_extensions import TypeVar
 
 from bitlathe_core.format import StoredWeight, WeightInfo
 
@@ -205,11 +206,14 @@ class MulCall(Call):
     b_dtype: torch.dtype | None
 
 
+_Output = TypeVar("_Output", default=torch.Tensor)
+
+
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(Generic[_Output]):
     name: str
-    run: Callable[..., Any]
-    """Returns a tensor, but for `decode`."""
+    run: Callable[..., _Output]
+    """Returns a tensor, or for `decode` a `Result`."""
     layout: Layout = STORED
     """The layout in which `run` receives the weight."""
     fallback: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def quantize(isa: str, call: QuantizeCall) -> Kernel:
     return Kernel(f"{isa} search", run)
 
 
-def decode(isa: str, call: DecodeCall) -> Kernel:
+def decode(isa: str, call: DecodeCall) -> Kernel[Any]:
     writer = Writer(call, address_of)
     decoder = native.Decoder(isa, threads(), writer.program)
 

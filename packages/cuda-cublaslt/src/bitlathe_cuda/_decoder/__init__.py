@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from bitlathe_core import decoder as ops
 from bitlathe_core.contract import Kernel, Refusal
 from bitlathe_cuda._decoder import limits
@@ -13,7 +15,7 @@ from bitlathe_cuda._runtime import Gpu
 OPERATIONS = (*(kind.__name__ for kind in LOWERINGS), "Head")
 
 
-def decode(gpu: Gpu, call: ops.DecodeCall) -> Kernel | Refusal:
+def decode(gpu: Gpu, call: ops.DecodeCall) -> Kernel[Any] | Refusal:
     if reason := next(limits.exceeded(call.program), None):
         return Refusal(reason)
     return Kernel("decoder", Decoder(gpu, call).run, FRAGMENTS)

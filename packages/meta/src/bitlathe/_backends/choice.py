@@ -179,7 +179,7 @@ def _remember(key: Hashable, kernel: Kernel, entry: Entry) -> None:
 @dataclass
 class Decision:
     backend: str
-    kernel: Kernel
+    kernel: Kernel[Any]
     declined: dict[str, str] = field(default_factory=dict)
     forced: bool = False
     provisional: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -69,7 +70,8 @@ class ReferenceBackend(Backend):
             case MulCall():
                 return Kernel("torch.mul", torch.mul, composite=True)
             case DecodeCall():
-                return Kernel("decoder", partial(decode, call), fallback=True)
+                step: Kernel[Any] = Kernel("decoder", partial(decode, call), fallback=True)
+                return step
         return Refusal(f"it does not offer {call.operation}")
 
 

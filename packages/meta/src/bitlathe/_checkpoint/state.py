@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from bitlathe._base.extras import is_pretrained
-from bitlathe._checkpoint.writing import Piece
+from bitlathe._checkpoint.pieces import Piece
 from bitlathe.nn import _offload
 from bitlathe.nn._slots import slots
 from bitlathe.nn._state import to_tensors

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 
 from bitlathe._base.progress import track
 from bitlathe._checkpoint.files import CONFIG, INDEX, WEIGHTS, write_json
-
-
-class Piece(NamedTuple):
-    """Tensors that go in the same file, such as those of one weight."""
-
-    nbytes: int
-    read: Callable[[], dict[str, Tensor]]
-
-    @classmethod
-    def of(cls, read: Callable[[], dict[str, Tensor]]) -> Piece:
-        """Reads them once and drops them, so that a refusal comes before anything is written."""
-        return cls(sum(tensor.nbytes for tensor in read().values()), read)
+from bitlathe._checkpoint.pieces import Piece, plain_tensors
 
 
 def write_shards(pieces: Iterable[Piece], folder: Path, limit: int, framework: str = "pt") -> None:
@@ -51,14 +38,3 @@ def write_shards(pieces: Iterable[Piece], folder: Path, limit: int, framework: s
         del tensors
     if shards[1:]:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def plain_tensors(pieces: Iterable[Piece]) -> dict[str, Tensor]:
-    """Contiguous tensors on the CPU, none of which shares memory with another."""
-    tensors, seen = {}, set()
-    for name, tensor in (item for piece in pieces for item in piece.read().items()):
-        values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        address = values.untyped_storage().data_ptr()
-        tensors[name] = values.clone() if address in seen else values
-        seen.add(address)
-    return tensors

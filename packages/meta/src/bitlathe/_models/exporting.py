@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from bitlathe._base.extras import is_pretrained
+from bitlathe._checkpoint.pieces import Piece
 from bitlathe._checkpoint.staging import check_file_writable, check_writable, staging_file
-from bitlathe._checkpoint.writing import Piece
 from bitlathe._models.sources import ModelSource
 from bitlathe_core import require_package
 from bitlathe_core.errors import CheckpointError

@@ -15,8 +15,8 @@ from transformers.quantizers.base import HfQuantizer
 from bitlathe._base.transformers_internals import WeightRenaming, has_adapter
 from bitlathe._checkpoint.description import describe
 from bitlathe._checkpoint.files import METHOD
+from bitlathe._checkpoint.pieces import plain_tensors
 from bitlathe._checkpoint.state import stored_piece, unique_state
-from bitlathe._checkpoint.writing import plain_tensors
 from bitlathe._decoder.attach import detach, unfused
 from bitlathe._families.rescaling import as_trained
 from bitlathe.nn._slots import restoring_floats

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from bitlathe._base.extras import beside_language_model
 from bitlathe._base.transformers_internals import as_published
-from bitlathe._checkpoint.writing import Piece
+from bitlathe._checkpoint.pieces import Piece
 from bitlathe._conversion.outgoing import (
     Outgoing,
     config_content,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._checkpoint.writing import Piece
+from bitlathe._checkpoint.pieces import Piece
 from bitlathe._conversion.mlx import Draft
 from bitlathe._conversion.outgoing import (
     Outgoing,
