@@ -30,7 +30,6 @@ NOT_RUN = {
         "set_backend(": "tests/arrayfire runs it",
     },
     "docs/ascend.md": {'.to("npu")': "needs an NPU"},
-    "docs/cuda.md": {'device="cuda"': "needs an NVIDIA GPU"},
     "docs/cutedsl.md": {
         'use("cutedsl")': "needs an NVIDIA GPU",
         'enable_overrides("cutedsl")': "needs an NVIDIA GPU",

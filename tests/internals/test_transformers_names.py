@@ -10,10 +10,11 @@ import transformers
 from internals.test_names import is_private, trees
 
 GATEWAY = "bitlathe._base.transformers_internals"
-MIRROR = "bitlathe._decoder"
-"""It follows the models' own code, and compares a step with theirs before it is trusted."""
+MIRROR = "bitlathe._decoder", "bitlathe._families"
+"""They follow the models' own code, and a step is compared with that before it is trusted."""
 
 NAMES = """
+transformers.cache_utils.get_layer_types_and_kwargs
 transformers.conversion_mapping.get_model_conversion_mapping
 transformers.core_model_loading.ConversionOps
 transformers.core_model_loading.WeightConverter

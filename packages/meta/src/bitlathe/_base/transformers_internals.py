@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import initialization
+from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
@@ -34,6 +35,7 @@ __all__ = [
     "dot_natural_key",
     "generate_merges",
     "get_device",
+    "get_layer_types_and_kwargs",
     "get_model_conversion_mapping",
     "rename_source_key",
 ]

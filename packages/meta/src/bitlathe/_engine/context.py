@@ -30,7 +30,7 @@ def cache_bytes_per_token(config: PreTrainedConfig, value_bytes: int = 2) -> int
 
 def attention_layers(config: PreTrainedConfig, value_bytes: int) -> list[tuple[int, int | None]]:
     """For each layer that keeps keys and values: the bytes of a token's, and its window."""
-    from transformers.cache_utils import get_layer_types_and_kwargs
+    from bitlathe._base.transformers_internals import get_layer_types_and_kwargs
 
     config, layers = config.get_text_config(decoder=True), []
     if not getattr(config, "num_hidden_layers", None):
