@@ -367,6 +367,7 @@ def history(arguments, count):
 
 
 RUBBISH = [
+    (RESPONSES, {"input": "Hi", "metadata": {"a": "b" * 2049}}, 400, "metadata"),
     (CHAT, b"", 400, "not JSON"),
     (CHAT, b"\xff\x00", 400, "not JSON"),
     (CHAT, b"[" * 100_000, 400, "recursion limit"),

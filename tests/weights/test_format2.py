@@ -61,7 +61,7 @@ def test_a_table_that_bytes_cannot_hold_runs_in_floats():
         w = QuantizedWeight.from_codes(
             q, torch.ones(32, 4), None, bits=4, group_size=64, table=entries
         )
-        x = torch.randn(1, 256)
+        x = torch.randn(12, 256)  # with entries of one sign, a row's errors are nearly one number
         assert error(bitlathe.linear(x, w), x @ torch.tensor(entries)[q.long()].T) < 1e-2
         kernels.append(bitlathe.explain(bitlathe.linear, x, w).kernel.split()[1])
     assert kernels == ["few-row", "exact"]

@@ -12,6 +12,8 @@ MESSAGES = 8192
 ITEMS = 2048
 """Of tools, prompts, choices, inputs to embed, documents to rank and biased tokens, each."""
 CHOICES_OF_A_PROMPT = 128
+METADATA_PAIRS, METADATA_CHARACTERS = 64, 2048
+"""A response echoes it, so it is held while the request waits."""
 LOGPROBS = 1 << 18
 """In one response that is not streamed."""
 

@@ -6,12 +6,14 @@ import itertools
 import json
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+from pydantic import Field
 from starlette.responses import Response
 
 from bitlathe._chat.answers import Json, Piece, ToolCall
 from bitlathe._chat.planning import Chat, Plan
+from bitlathe._server import limits
 from bitlathe._server.apis.fields import (
     Chatting,
     Messages,
@@ -43,6 +45,8 @@ _OF_CHAT: dict[str, tuple[Any, ...]] = {
 }
 """llama-server takes a chat completion's fields here too."""
 
+_Short = Annotated[str, Field(max_length=limits.METADATA_CHARACTERS)]
+
 
 class _Text(Object):
     format: ResponseFormat = ResponseFormat(type="text")
@@ -64,7 +68,7 @@ class ResponseBody(Chatting):
     reasoning: Reasoning = Reasoning()
     text: _Text = _Text()
     include: list[Any] = []
-    metadata: Json = {}
+    metadata: dict[_Short, _Short] = Field({}, max_length=limits.METADATA_PAIRS)
 
 
 class _Offer(NamedTuple):
