@@ -15,23 +15,12 @@ from formats.tiny_models import (
     float_model,
     sentencepiece_tokenizer,
 )
+from peers.running import in_llama_cpp
 from tokenizers import pre_tokenizers
 
 import bitlathe
 
 pytestmark = pytest.mark.filterwarnings("ignore:only the language model")
-
-
-def in_llama_cpp(path):
-    """On its own float32 copy of the file, so that it rounds no activations."""
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.allow_requantize = llama_cpp.LLAMA_FTYPE_ALL_F32, True
-    floats = path.with_name("float32.gguf")
-    assert not llama_cpp.llama_model_quantize(bytes(path), bytes(floats), settings)
-    options = {"n_ctx": 64, "logits_all": True, "verbose": False, "type_k": 0, "type_v": 0}
-    model = llama_cpp.Llama(str(floats), n_threads=1, n_threads_batch=1, **options)
-    model.eval(TOKENS[0].tolist())
-    return torch.tensor(model.scores[: TOKENS.numel()])
 
 
 def quantized(name, changes=None, **settings):
@@ -46,7 +35,7 @@ def test_llama_cpp_runs_each_family(name, tmp_path):
     skip = ["*.per_layer_model_projection"] * (name == "gemma4_text")
     model = quantized(name, group_size=32, head_bits=5, skip=skip)
     bitlathe.save(model, tmp_path / "m.gguf", format="gguf", tokenizer=byte_level_tokenizer())
-    assert error(in_llama_cpp(tmp_path / "m.gguf"), logits(model)) < 2e-3
+    assert error(in_llama_cpp(tmp_path / "m.gguf", TOKENS), logits(model)) < 2e-3
 
 
 TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"]
@@ -57,14 +46,14 @@ TYPES += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_K_M"]
 def test_llama_cpp_runs_each_type(kind, tmp_path):
     model = quantized("llama", {"hidden_size": 256}, format="gguf", gguf_type=kind)
     bitlathe.save(model, tmp_path / "m.gguf", format="gguf", tokenizer=byte_level_tokenizer())
-    assert error(in_llama_cpp(tmp_path / "m.gguf"), logits(model)) < 2e-3
+    assert error(in_llama_cpp(tmp_path / "m.gguf", TOKENS), logits(model)) < 2e-3
 
 
 def test_llama_cpp_runs_k_quants_where_it_reorders_a_layers_inputs(tmp_path):
     sizes = {"hidden_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     model = quantized("qwen3_5_text", sizes, format="gguf", gguf_type="Q4_K_M")
     bitlathe.save(model, tmp_path / "m.gguf", format="gguf", tokenizer=byte_level_tokenizer())
-    assert error(in_llama_cpp(tmp_path / "m.gguf"), logits(model)) < 2e-3
+    assert error(in_llama_cpp(tmp_path / "m.gguf", TOKENS), logits(model)) < 2e-3
 
 
 TEXTS = ["The quick brown fox's", "12345 and  two\n\nlines", "é🦙"]

@@ -1,9 +1,9 @@
 """Each family's native step against the real llama.cpp, on the same file and a long text."""
 
-import llama_cpp
 import pytest
 import torch
 from formats.tiny_models import FAMILIES, byte_level_tokenizer, float_model
+from peers.running import in_llama_cpp
 from transformers import DynamicCache
 
 import bitlathe
@@ -13,18 +13,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:only the language model")
 CHUNKS = [60, *[1] * 8, 70, *[1] * 2]
 """They cross two pages' edges, the first of them a token at a time."""
 TOKENS = torch.randint(3, 300, (1, sum(CHUNKS)), generator=torch.Generator().manual_seed(0))
-
-
-def in_llama_cpp(path):
-    """On its own float32 copy of the file, so that it rounds no activations."""
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.allow_requantize = llama_cpp.LLAMA_FTYPE_ALL_F32, True
-    floats = path.with_name("float32.gguf")
-    assert not llama_cpp.llama_model_quantize(bytes(path), bytes(floats), settings)
-    options = {"n_ctx": 256, "logits_all": True, "verbose": False, "type_k": 0, "type_v": 0}
-    model = llama_cpp.Llama(str(floats), n_threads=1, n_threads_batch=1, **options)
-    model.eval(TOKENS[0].tolist())
-    return torch.tensor(model.scores[: TOKENS.numel()])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -44,5 +32,5 @@ def test_every_tokens_logits_agree_past_the_window(name, tmp_path):
     cache = DynamicCache(config=model.config)
     parts = TOKENS.split(CHUNKS, dim=1)
     ours = torch.cat([model(part, past_key_values=cache).logits[0] for part in parts])
-    theirs = in_llama_cpp(tmp_path / "m.gguf")
+    theirs = in_llama_cpp(tmp_path / "m.gguf", TOKENS)
     assert ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() < 5e-3
