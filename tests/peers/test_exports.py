@@ -5,7 +5,7 @@ import numpy
 import pytest
 import torch
 import transformers
-from formats.helpers import FIXTURES, TOKENS, error, logits
+from formats.helpers import FIXTURES, TOKENS, error, logits, rewrite_gguf
 from formats.makers.common import rope
 from formats.tiny_models import (
     FACTORS,
@@ -103,10 +103,12 @@ def test_mlx_lm_runs_each_width(bits, tmp_path):
 
 
 def test_mlx_lm_runs_mxfp4_experts(tmp_path):
-    model = bitlathe.load(FIXTURES / "gguf-gpt-oss" / "model.gguf", exact=True)
-    bitlathe.save(model, tmp_path, format="mlx")
-    assert '"mxfp4"' in (tmp_path / "config.json").read_text()
-    assert error(in_mlx(tmp_path), logits(model)) < 1e-4
+    without = {"gpt-oss.rope.scaling.yarn_truncate": None}  # which we obey, and mlx-lm does not
+    path = rewrite_gguf(FIXTURES / "gguf-gpt-oss" / "model.gguf", tmp_path / "m.gguf", without)
+    model = bitlathe.load(path, exact=True)
+    bitlathe.save(model, tmp_path / "mlx", format="mlx")
+    assert '"mxfp4"' in (tmp_path / "mlx" / "config.json").read_text()
+    assert error(in_mlx(tmp_path / "mlx"), logits(model)) < 1e-4
 
 
 @pytest.mark.parametrize(
