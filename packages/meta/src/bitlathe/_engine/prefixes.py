@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -85,6 +86,15 @@ class Prefixes:
         """How many of the first pages an earlier sequence had too, whether or not it kept them."""
         hashes = self._hashes(tokens)[PAGE::PAGE]
         return sum((scope, value) in self._passed for value in hashes)
+
+    def make_room(self, take: Callable[..., None], *arguments: int) -> bool:
+        """Drops entries until `take` has enough memory. Returns whether it got that."""
+        while True:
+            with suppress(MemoryError):
+                take(*arguments)
+                return True
+            if not self.drop_oldest():
+                return False
 
     def drop_oldest(self) -> bool:
         if (entry := next(iter(self._entries), None)) is None:

@@ -11,8 +11,7 @@ import bisect
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from bitlathe._base.memory import is_shortage, size_text
@@ -232,7 +231,7 @@ class Scheduler:
     def _keep(self, job: Job) -> None:
         if self._runner.reads_chunks:
             scope = self._scope(job, job.state.is_long)
-            self._with_room(
+            self._prefixes.make_room(
                 lambda: self._prefixes.keep(scope, job.tokens, job.state, len(job.prompt))
             )
 
@@ -257,7 +256,10 @@ class Scheduler:
             if job not in self._running:  # it was preempted for an older one
                 continue
             draft = drafts.get(job, [])
-            if not (draft and self._with_room(job.state.reserve, count + len(draft), len(draft))):
+            if not (
+                draft
+                and self._prefixes.make_room(job.state.reserve, count + len(draft), len(draft))
+            ):
                 draft = []
                 if not self._reserve(job, count):
                     continue
@@ -285,17 +287,8 @@ class Scheduler:
             budget -= counts[job]
         return {job: count for job, count in counts.items() if count}
 
-    def _with_room(self, take: Callable[..., None], *arguments: int) -> bool:
-        """Drops kept prefixes until `take` has enough memory."""
-        while True:
-            with suppress(MemoryError):
-                take(*arguments)
-                return True
-            if not self._prefixes.drop_oldest():
-                return False
-
     def _reserve(self, job: Job, count: int) -> bool:
-        while not self._with_room(job.state.reserve, count):
+        while not self._prefixes.make_room(job.state.reserve, count):
             if len(self._running) == 1:
                 try:
                     job.state.reserve(count)

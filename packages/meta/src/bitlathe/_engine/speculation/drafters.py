@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -88,7 +87,7 @@ class SmallModel(Drafter):
             state = self._states[job] if draft else self._rewind(job)
             unread = draft[-1:] or job.tokens[state.length :]
             tokens = [min(token, last) for token in unread[:CHUNK]]
-            if self._reserve(state, len(tokens)):
+            if self._prefixes.make_room(state.reserve, len(tokens)):
                 spans[job] = Span(state, tokens, logits=int(len(unread) <= CHUNK))
         if not spans:
             return {}
@@ -129,14 +128,6 @@ class SmallModel(Drafter):
             is_usable = fork and fork.length <= length
             self._states[job] = fork if fork and is_usable else self.runner.new_state()
         return self._states[job]
-
-    def _reserve(self, state: PagedState, tokens: int) -> bool:
-        while True:
-            with suppress(MemoryError):
-                state.reserve(tokens)
-                return True
-            if not self._prefixes.drop_oldest():
-                return False
 
 
 class OwnLayer(Drafter):
