@@ -231,8 +231,6 @@ struct Kernels {
   Method exact[8];
   const MatrixUnit* matrix_unit;  // or null
 
-  // The largest magnitude, which is not finite if any value is not.
-  float (*peak)(Values, int64_t count);
   // Finds the columns and values of up to `most` outliers, each over `size` times the mean
   // magnitude.
   Survey (*survey)(Values, int64_t count, float size, int64_t most, Outlier* out);

@@ -11,12 +11,6 @@ struct Rowwise {
   using Floats = typename Isa::Floats;
   using Part = Stretch<Isa>;
 
-  [[gnu::flatten]] static float peak(Values x, int64_t count) {
-    typename Isa::Ints top{};
-    each_stretch<Isa>(count, [&](Part part) { top = Larger{}(top, magnitude<Isa>(part.read(x))); });
-    return __builtin_bit_cast(float, reduce(top, Larger{}));
-  }
-
   [[gnu::flatten]] static void convert(Values x, int64_t count, std::byte* out, Dtype dtype) {
     each_stretch<Isa>(count, [&](Part part) { part.write(out, dtype, part.read(x)); });
   }

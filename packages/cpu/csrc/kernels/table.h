@@ -75,7 +75,6 @@ constexpr Kernels kernels_for() {
     kernels.exact[i] = Exact<Isa>::template method<i + 1>();
     kernels.dequantize_row[i] = dequantize_row<Isa, i + 1>;
   });
-  kernels.peak = Rowwise<Isa>::peak;
   kernels.survey = Surveyor<Isa>::survey;
   kernels.multiply_dense = multiply_dense<Isa>;
   kernels.finish = Rowwise<Isa>::finish;
